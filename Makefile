@@ -1,0 +1,24 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: run test test-deploy lint
+
+run: .venv/installed
+	$(BIN)/umbel run
+
+test: .venv/installed
+	$(BIN)/pytest -n 2 --dist worksteal
+
+test-deploy: .venv/installed
+	$(BIN)/pytest -m deploy
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@

@@ -1,0 +1,24 @@
+"""Multi-job wireless federated learning on Flower.
+
+`run`, `compare`, `reprice` and `load` are imported on first use, so that the command starts quickly.
+"""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "run": "umbel.engines.run",
+    "compare": "umbel.engines.compare",
+    "reprice": "umbel.engines.reprice",
+    "load": "umbel.results.reading",
+    "InputError": "umbel.errors",
+    "RunError": "umbel.errors",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'umbel' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -1,0 +1,68 @@
+"""The environment that umbel's child processes get."""
+
+import os
+import socket
+import sys
+import sysconfig
+from pathlib import Path
+
+PRIVATE = {
+    "FLWR_TELEMETRY_ENABLED": "0",
+    "FLWR_DISABLE_UPDATE_CHECK": "1",
+    "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
+}
+"""Without these Flower posts telemetry, looks for updates, and installs the app's dependencies at every run."""
+
+FAST = {
+    # Without these, glibc returns each training step's large buffers to the system and faults them in again.
+    "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
+    "MALLOC_TRIM_THRESHOLD_": str(512 * 2**20),
+    "OPENBLAS_NUM_THREADS": "1",
+}
+
+
+def worker_environment() -> dict[str, str]:
+    """Return this environment, with this process's modules importable and its commands first on the path."""
+    modules = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+    commands = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)])
+    return FAST | dict(os.environ) | {"PYTHONPATH": modules, "PATH": commands, "PYTHONUNBUFFERED": "1"}
+
+
+def private_environment(
+    scratch: Path, ray_address: str | None = None, link: str = ":local-in-memory:"
+) -> dict[str, str]:
+    """Return an environment in which Flower and Ray stay on loopback, and have a home of their own in `scratch`.
+
+    Ray asks the cloud's metadata service who hosts it unless the home holds `ray_bootstrap_config.yaml`.
+    `link` is the SuperLink for `flwr run`, by default one that it starts.
+    Joining a cluster at `ray_address` is the one thing that lifts the limit to loopback.
+    """
+    home = scratch / "home"
+    (home / ".flwr").mkdir(parents=True)
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    (home / ".flwr" / "config.toml").write_text(
+        f'[superlink]\ndefault = "umbel"\n[superlink.umbel]\naddress = "{link}"\ninsecure = true\n'
+    )
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    kept = ("RAY_AUTH", "RAY_TLS", "RAY_USE_TLS", "RAY_TMPDIR") if ray_address else ()
+    inherited = {
+        k: v for k, v in worker_environment().items() if not k.startswith(("FLWR_", "RAY_")) or k.startswith(kept)
+    }
+    return (
+        inherited
+        | PRIVATE
+        | ({} if ray_address else {"RAY_TMPDIR": str(scratch)})
+        | {
+            "HOME": str(home),
+            "FLWR_HOME": str(home / ".flwr"),
+            "FLWR_LOCAL_SUPERLINK_HTTP_API_PORT": str(port),
+            "FLWR_SUPEREXEC_TASK_POLL_INTERVAL": "0.1",
+            "RAY_ADDRESS": ray_address or "local",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1" if ray_address else "0",
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_DEDUP_LOGS": "0",
+            "NO_PROXY": "*",
+            "no_proxy": "*",
+        }
+    )

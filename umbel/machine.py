@@ -1,0 +1,63 @@
+"""What this machine and installation offer."""
+
+import os
+import platform
+import shutil
+import subprocess
+from contextlib import suppress
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+
+import psutil
+
+from umbel import __version__
+from umbel.scenario import Scenario
+
+WORKER_BYTES = 2 * 2**30
+WORKER_GPU_BYTES = 6 * 2**30
+WORKERS_PER_GPU = 4
+
+
+def cores() -> int:
+    """Return the cores that this process may use, within a container's quota too."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        count = min(count, max(1, quota // period))
+    return count
+
+
+@cache
+def versions() -> dict[str, str]:
+    found = {"umbel": __version__, "python": platform.python_version()}
+    for package in ("torch", "numpy", "scipy", "cvxpy", "flwr", "ray"):
+        with suppress(metadata.PackageNotFoundError):
+            found[package] = metadata.version(package)
+    return found
+
+
+def gpu_free_bytes() -> int:
+    """Return the free memory of the first GPU, or 0 without one. PyTorch would take seconds to say."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not shutil.which("nvidia-smi"):
+        return 0
+    query = ["nvidia-smi", "--query-gpu=memory.free", "--format=csv,noheader,nounits"]
+    words = subprocess.run(query, capture_output=True, text=True, check=False).stdout.split()
+    return int(words[0]) * 2**20 if words and words[0].isdigit() else 0
+
+
+def uses_gpu(scenario: Scenario) -> bool:
+    return scenario.hardware != "cpu" and gpu_free_bytes() > 0
+
+
+def gpu_share(workers: int) -> float:
+    """Return the share of a GPU to ask of Ray for each worker, rounded down so that all fit."""
+    return 1000 // workers / 1000
+
+
+def fitting_workers(scenario: Scenario) -> int:
+    """Return how many workers the cores and memory allow."""
+    limits = [cores() // scenario.threads, psutil.virtual_memory().available // WORKER_BYTES]
+    if uses_gpu(scenario):
+        limits += [WORKERS_PER_GPU, gpu_free_bytes() // WORKER_GPU_BYTES]
+    return max(1, min(limits))

@@ -1,0 +1,421 @@
+"""The validated description of an experiment. The reference in `docs/scenario.md` is generated from it."""
+
+import re
+from collections.abc import Iterator
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, model_validator
+
+FORMAT = 1
+MAX_DEVICES = 100_000
+MAX_JOBS = 100
+
+
+def _whole(value: Any) -> Any:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def within(low: float, high: float, hint: str = "", zero: bool = False) -> AfterValidator:
+    """Check a number, or both ends of a pair. `hint` names the usual slip of unit."""
+
+    def check(value: Any) -> Any:
+        for number in value if isinstance(value, tuple) else (value,):
+            if not (low <= number <= high or (zero and number == 0)):
+                raise ValueError(f"{number:g} is not between {low:g} and {high:g}. {hint}".strip())
+        return value
+
+    return AfterValidator(check)
+
+
+def _pair(value: Any) -> Any:
+    pair = tuple(value) if isinstance(value, list | tuple) else (value, value)
+    if len(pair) != 2 or not all(type(end) in (int, float) for end in pair):
+        raise ValueError(f"{value!r} should be a number or a [low, high] pair")
+    if pair[0] > pair[1]:
+        raise ValueError(f"{value!r} should be [low, high], the lower end first")
+    return pair
+
+
+def _job_name(name: str) -> str:
+    if not re.fullmatch(r"[^\W_][\w.-]{0,59}", name):
+        raise ValueError(
+            f"{name!r} cannot name a job, since it also names files: "
+            "use up to 60 letters, digits, '.', '_' and '-', starting with a letter or digit"
+        )
+    return name
+
+
+def _batch_size(value: Any) -> Any:
+    if value != "full" and (type(_whole(value)) is not int or value < 1):
+        raise ValueError(f'{value!r} should be a whole number from 1, or "full"')
+    return _whole(value)
+
+
+Whole = Annotated[int, BeforeValidator(_whole)]
+Count = Annotated[Whole, within(1, 1e9)]
+Positive = Annotated[float, Field(gt=0)]
+Share = Annotated[float, within(0, 1, "Give a fraction: 30% is 0.3.")]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+Range = Annotated[
+    tuple[float, float], BeforeValidator(_pair), PlainSerializer(lambda p: p[0] if p[0] == p[1] else list(p))
+]
+_HZ = "The unit is Hz: 3 GHz is 3e9, and 20 MHz is 20e6."
+_WATTS = "The unit is watts, not dBm or mW: 23 dBm is 0.2."
+
+
+class Table(BaseModel):
+    """A TOML table. Where `shorthand` names a key, a bare string stands for a table with just that key."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, strict=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+    shorthand: ClassVar[str] = ""
+    applies_to: ClassVar[dict[str, tuple[str, ...]]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand(cls, value: Any) -> Any:
+        return {cls.shorthand: value} if cls.shorthand and isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _refuse_idle_keys(self) -> Self:
+        """A parameter of another kind would be ignored, and the run would not be the one asked for."""
+        for key, kinds in self.applies_to.items():
+            kind = getattr(self, "kind", "")
+            if kind not in kinds and getattr(self, key) != type(self).model_fields[key].default:
+                raise ValueError(f"{key} has no effect on kind {kind!r}; it belongs to {' and '.join(kinds)}")
+        return self
+
+
+class Plugin(Table):
+    """A strategy or an allocator. Other keys are its parameters."""
+
+    model_config = ConfigDict(extra="allow")
+    shorthand = "name"
+
+    name: str
+    """A name from `umbel list`, `module:Class` or `file.py:Class`."""
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+
+class Limits(Table):
+    """What one device can do. A `[low, high]` pair is drawn uniformly per device."""
+
+    min_cpu_hz: Annotated[Range, within(1e5, 1e14, _HZ, zero=True)] = (1e8, 1e8)
+    """Lowest CPU frequency."""
+    max_cpu_hz: Annotated[Range, within(1e5, 1e14, _HZ)] = (1e9, 8e9)
+    """Highest CPU frequency."""
+    min_power_w: Annotated[Range, within(0, 8, _WATTS)] = (0.0, 0.0)
+    """Lowest transmit power."""
+    max_power_w: Annotated[Range, within(1e-9, 8, _WATTS)] = (0.5, 1.0)
+    """Highest transmit power."""
+    capacitance: Annotated[Range, within(1e-40, 1e-20, "A typical value is 1e-28.")] = (1e-28, 1e-28)
+    """Effective switched capacitance, in joules per cycle and hertz squared."""
+    speed_m_per_s: Annotated[Range, within(0, 150, "The unit is metres per second.")] = (1.0, 1.0)
+    """Speed along a straight path that reflects at the cell's edge."""
+    idle_power_w: Annotated[Range, within(0, 8, _WATTS)] = (0.0, 0.0)
+    """Power drawn while neither computing nor uploading."""
+    battery_j: Annotated[Range, within(1e-9, 1e15, "Leave it out for no limit.")] | None = None
+    """Energy budget for the whole run. No limit if left out."""
+
+
+class Devices(Limits):
+    """The fleet. A `[low, high]` pair is drawn uniformly per device."""
+
+    count: Annotated[Whole, within(1, MAX_DEVICES)] = 30
+    """Number of devices. With `file` it is the number of rows."""
+    file: str | None = None
+    """A CSV file with a row per device. Its values replace those of this table."""
+    trace: str | None = None
+    """A CSV file of availability, position or channel gain over time."""
+    dropout: Share = 0.0
+    """Chance that a task's update is lost after its work is done."""
+
+
+class Radio(Table):
+    """The cell and its uplink."""
+
+    access: Literal["noma", "fdma", "tdma", "ofdma"] = "noma"
+    """How devices share a band."""
+    sharing: Literal["per-job", "shared"] = "per-job"
+    """A band of `bandwidth_hz` for each job, or one for all. `ofdma` always has one."""
+    overlap: Literal["worst-case", "timeline"] = "worst-case"
+    """Whom a NOMA upload meets: every device of its band, or only those on the air with it."""
+    bandwidth_hz: Annotated[float, within(1e3, 1e11, _HZ)] = 10e6
+    """Width of a band."""
+    blocks: Annotated[Whole, within(1, 10_000)] = 10
+    """Equal resource blocks that `ofdma` cuts the band into."""
+    block_interference_w: Annotated[Range, within(0, 1, _WATTS)] = (0.0, 0.0)
+    """Interference from other cells under `ofdma`. A pair is drawn per block and round."""
+    carrier_hz: Annotated[float, within(1e7, 1e12, _HZ)] = 3.5e9
+    """Carrier frequency."""
+    cell_radius_m: Annotated[float, within(10, 1e5, "The unit is metres.")] = 250.0
+    """Radius of the cell, whose centre is the base station."""
+    path_loss: Literal["uma", "umi", "exponent"] = "uma"
+    """3GPP urban macro, 3GPP urban micro, or a power law."""
+    line_of_sight: Literal["random", "clear", "blocked"] = "random"
+    """For `uma` and `umi`. `random` follows the standard's probability, and is fixed for each place."""
+    path_loss_exponent: Annotated[float, within(1, 8)] = 3.0
+    """For `exponent`."""
+    reference_loss_db: Annotated[float, within(0, 200)] | None = None
+    """For `exponent`: the loss at 1 m. That of free space if left out."""
+    shadowing_db: Annotated[float, within(0, 30)] | None = None
+    """Deviation of shadowing. If left out, the standard's for `uma` and `umi`, and 0 for `exponent`."""
+    fading: Literal["none", "rayleigh"] = "none"
+    """`rayleigh` is one draw per device and round, known to the strategy."""
+    noise_figure_db: Annotated[float, within(0, 60, "Noise is -174 dBm/Hz plus this.")] = 5.0
+    """Added to a noise density of −174 dBm/Hz."""
+    downlink_bps: Annotated[float, within(1e3, 1e13, "The unit is bits per second.")] | None = None
+    """Rate at which a device receives the model. The download takes no time if left out."""
+
+
+class Partition(Table):
+    """How a job's training data is split over the devices."""
+
+    shorthand = "kind"
+    applies_to: ClassVar = {
+        "beta": ("dirichlet", "quantity"),
+        "labels": ("labels",),
+        "noise": ("feature-noise", "label-noise"),
+        "column": ("natural",),
+    }
+
+    kind: Literal["iid", "dirichlet", "labels", "quantity", "feature-noise", "label-noise", "natural"] = "iid"
+    """The rule; see [own-jobs.md](own-jobs.md#partitions)."""
+    beta: Annotated[float, within(1e-3, 1e6)] = 0.5
+    """Concentration of `dirichlet` and `quantity`. Lower is more uneven."""
+    labels: Count = 2
+    """Classes per device under `labels`."""
+    noise: Share = 0.1
+    """Noise of the last device, rising from 0 at the first: a deviation for features, a share for labels."""
+    column: str = "device_train"
+    """Under `natural`, the array that holds each training sample's device id."""
+
+
+class Aggregator(Table):
+    """How the server merges updates."""
+
+    shorthand = "kind"
+    applies_to: ClassVar = {
+        "server_learning_rate": ("fedavgm", "fedadam"),
+        "momentum": ("fedavgm", "fedadam"),
+        "beta2": ("fedadam",),
+        "tau": ("fedadam",),
+        "mu": ("fedprox",),
+        "trim": ("trimmed-mean",),
+    }
+
+    kind: Literal["fedavg", "fedavgm", "fedadam", "fedprox", "median", "trimmed-mean"] = "fedavg"
+    """The rule."""
+    server_learning_rate: Positive | None = None
+    """If left out, 1 for `fedavgm` and 0.01 for `fedadam`."""
+    momentum: Decay | None = None
+    """If left out, 0.7 for `fedavgm` and 0.9 for `fedadam`."""
+    beta2: Decay = 0.99
+    """Decay of the second moment in `fedadam`."""
+    tau: Positive = 1e-3
+    """Floor of the denominator in `fedadam`."""
+    mu: Annotated[float, Field(ge=0)] = 0.01
+    """Weight of the proximal term in `fedprox`."""
+    trim: Annotated[float, Field(ge=0, lt=0.5)] = 0.2
+    """Share cut from each end by `trimmed-mean`."""
+
+
+class Upload(Table):
+    """How an update is encoded."""
+
+    shorthand = "kind"
+    applies_to: ClassVar = {"fraction": ("top-k",)}
+
+    kind: Literal["float32", "float16", "int8", "top-k"] = "float32"
+    """The encoding; see [system-model.md](system-model.md#uploads)."""
+    fraction: Annotated[Share, Field(gt=0)] = 0.1
+    """Share of the parameters that `top-k` sends."""
+
+
+class Optimiser(Table):
+    """The local optimiser. It starts afresh in every task."""
+
+    shorthand = "kind"
+    applies_to: ClassVar = {"momentum": ("sgd",)}
+
+    kind: Literal["sgd", "adam", "adamw"] = "sgd"
+    """The rule."""
+    momentum: Decay = 0.0
+    """Momentum of `sgd`."""
+    weight_decay: Annotated[float, Field(ge=0)] = 0.0
+    """Weight decay."""
+
+
+class Schedule(Table):
+    """How the learning rate falls over a job's own rounds."""
+
+    shorthand = "kind"
+    applies_to: ClassVar = {"factor": ("step",), "rounds": ("step", "cosine")}
+
+    kind: Literal["constant", "step", "cosine"] = "constant"
+    """`step` multiplies by `factor` every `rounds`. `cosine` falls to a hundredth over `rounds`."""
+    factor: Annotated[Share, Field(gt=0)] = 0.5
+    """For `step`."""
+    rounds: Count = 50
+    """For `step` and `cosine`."""
+
+
+class Hub(Table):
+    """A data set that `flwr-datasets` loads and partitions."""
+
+    dataset: str
+    """Its name on the Hugging Face Hub, or a folder that the `datasets` library can read."""
+    subset: str | None = None
+    """Its configuration, if it has several."""
+    inputs: str = "image"
+    """The column of inputs."""
+    labels: str = "label"
+    """The column of labels."""
+    test_split: str = "test"
+    """The split that the server tests on."""
+    partitioner: dict[str, Any] = Field(default={"name": "IidPartitioner"})
+    """A class of `flwr_datasets.partitioner` as `name`, with its arguments. `num_partitions` is filled in."""
+
+
+class Training(Table):
+    """Settings that `[training]` gives to every job, and that a job may set for itself."""
+
+    max_devices: Annotated[Whole, within(1, MAX_DEVICES)] = 8
+    """The job's budget of devices per round."""
+    partition: Partition = Partition()
+    """How the training data is split."""
+    local_epochs: Annotated[Whole, within(1, 10_000)] = 1
+    """Passes over a device's samples, unless the plan names an amount."""
+    batch_size: Annotated[int | Literal["full"], BeforeValidator(_batch_size)] = 32
+    """Samples per step. `full` is all that the device holds."""
+    learning_rate: Annotated[float, within(1e-12, 100)] = 0.05
+    """Local learning rate."""
+    optimiser: Optimiser = Optimiser()
+    """The local optimiser."""
+    schedule: Schedule = Schedule()
+    """The learning-rate schedule."""
+    augment: list[str] = Field(default=[])
+    """Applied to training inputs in order: `crop`, `flip`, or a function of a batch."""
+    aggregator: Aggregator = Aggregator()
+    """How the server merges updates."""
+    upload: Upload = Upload()
+    """How updates are encoded."""
+    image_size: Annotated[Whole, within(1, 4096)] | None = None
+    """Scale and crop the images of a folder to squares of this side. They keep their size if left out."""
+    standardise: bool = True
+    """Whether inputs are standardised per channel."""
+    channels_last: bool = True
+    """Keep images in the faster channels-last order. Turned off for a model that cannot take it."""
+    train_samples: Count | None = None
+    """Use this many training samples, drawn by the seed. All if left out."""
+    test_samples: Count | None = None
+    """Test on this many samples, the same for every seed. The rest give `holdout_accuracy`."""
+
+
+class Job(Training):
+    """One model to train. It also takes every key of `[training]`."""
+
+    name: Annotated[str, AfterValidator(_job_name)]
+    """Up to 60 letters, digits, `.`, `_` and `-`."""
+    dataset: str | None = None
+    """A name, an `.npz` file, a folder of images by class, `module:function` or `file.py:function`."""
+    hub: Hub | None = None
+    """A `flwr-datasets` source, in place of `dataset`."""
+    model: str
+    """A built-in name, a torchvision name, `module:function` or `file.py:function`."""
+    loss: str = "cross-entropy"
+    """`cross-entropy`, `mse`, or a function of outputs and targets."""
+    cycles_per_sample: Annotated[float, within(1, 1e15)] | None = None
+    """CPU cycles to train on one sample once. If left out, three times the operations of a forward pass."""
+    target_accuracy: Annotated[float, within(0, 1, "Give a fraction: 94% is 0.94.")] | None = None
+    """The test accuracy at which the job ends."""
+    metric: str = "accuracy"
+    """What decides the end: `accuracy`, `loss`, or a function of outputs and targets."""
+    target_above: float | None = None
+    """End once `metric` has risen to this."""
+    target_below: float | None = None
+    """End once `metric` has fallen to this."""
+    arrival_s: Annotated[float, within(0, 1e12)] = 0.0
+    """Simulated time at which the job arrives."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.dataset is None) == (self.hub is None):
+            raise ValueError("give dataset (or hub, but not both)")
+        if self.hub and self.partition != Partition():
+            raise ValueError('a hub source is split by hub.partitioner, so set this job\'s partition to "iid"')
+        if [self.target_accuracy, self.target_above, self.target_below].count(None) != 2:
+            raise ValueError("give one of target_accuracy, target_above and target_below")
+        if (self.metric == "accuracy") != (self.target_accuracy is not None):
+            raise ValueError("target_accuracy goes with the metric accuracy; others take target_above or target_below")
+        return self
+
+    @property
+    def target(self) -> float:
+        return next(t for t in (self.target_accuracy, self.target_above, self.target_below) if t is not None)
+
+    def shortfall(self, value: float) -> float:
+        """Return how far `value` is from the target: 0 or less once it is met."""
+        return self.target - value if self.target_below is None else value - self.target
+
+
+class Scenario(Table):
+    """The top level of a scenario file."""
+
+    format: Annotated[Whole, within(1, FORMAT, "A newer umbel wrote this file.")] = FORMAT
+    """Version of the file format."""
+    seed: Annotated[Whole, within(0, 2**53)] = 0
+    """Fixes the fleet, channels, partitions, initial weights and every other draw."""
+    max_rounds: Count = 200
+    """Rounds after which a job that has missed its target gives up."""
+    strategy: Plugin = Plugin(name="paced")
+    """Who trains which job: a name, or a table of `name` and parameters."""
+    allocator: Plugin = Plugin(name="optimal")
+    """What fills in frequencies, powers and blocks: a name, or a table of `name` and parameters."""
+    charge_probes: bool = True
+    """Whether probes cost time and energy."""
+    round_timeout_s: Positive | None = None
+    """Simulated time after which a round goes on with the updates that came. No limit if left out."""
+    reply_timeout_s: Positive = 600.0
+    """Wall time to wait for a deployed node's reply, or for any node to be online."""
+    timing: Literal["model", "measured"] = "model"
+    """Whether delays come from the radio model or from the wall clock. Energy is always modelled."""
+    threads: Annotated[Whole, within(1, 256)] = 1
+    """PyTorch threads per task. Another number changes the last digits of the arithmetic."""
+    hardware: Literal["auto", "cpu", "cuda"] = "auto"
+    """Where PyTorch computes. `auto` takes CUDA when present."""
+    devices: Devices = Devices()
+    """The fleet."""
+    radio: Radio = Radio()
+    """The cell and its uplink."""
+    jobs: Annotated[list[Job], Field(min_length=1, max_length=MAX_JOBS)]
+    """The jobs, each a `[[jobs]]` table."""
+
+    @model_validator(mode="after")
+    def _distinct_names(self) -> Self:
+        names = [job.name.casefold() for job in self.jobs]
+        if twice := [job.name for job in self.jobs if names.count(job.name.casefold()) > 1]:
+            raise ValueError(f"jobs: two jobs are named {twice[0]!r}")
+        return self
+
+    def job(self, name: str) -> Job:
+        return next(job for job in self.jobs if job.name == name)
+
+    def plain(self) -> dict[str, Any]:
+        """Return the scenario as TOML data, with every default filled in."""
+        return self.model_dump(mode="json", exclude_none=True)
+
+
+def differences(old: Any, new: Any, key: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """Yield the dotted key, old value and new value of each change between two plain scenarios."""
+    if key == "jobs" and [job["name"] for job in old] == [job["name"] for job in new]:
+        old, new = ({job["name"]: job for job in jobs} for jobs in (old, new))
+    if isinstance(old, dict) and isinstance(new, dict):
+        for name in old | new:
+            yield from differences(old.get(name), new.get(name), f"{key}.{name}" if key else name)
+    elif old != new:
+        yield key, old, new
