@@ -1,0 +1,37 @@
+"""Delay and energy of one task. The server and the devices call these same functions."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from umbel.arrays import Array
+
+Quantity = float | Array
+
+
+class Bill(NamedTuple):
+    compute_s: Array
+    upload_s: Array
+    compute_j: Array
+    upload_j: Array
+
+
+def bill(
+    cycles: Quantity, bits: Quantity, capacitance: Quantity, cpu_hz: Quantity, power_w: Quantity, rate_bps: Quantity
+) -> Bill:
+    """Return T = C/f and E = γ·C·f² for computing (Eq. 4, 5), and T = V/R and E = p·T for the upload (Eq. 7, 8).
+
+    C counts every local epoch. Circuit power and the server's work are left out, as in paper 1.
+    """
+    upload_s = np.divide(bits, rate_bps)
+    return Bill(np.divide(cycles, cpu_hz), upload_s, capacitance * np.square(cpu_hz) * cycles, power_w * upload_s)
+
+
+def shannon_bps(bandwidth_hz: Quantity, received_w: Quantity, noise_w: Quantity) -> Array:
+    """Return R = B·log₂(1 + S/N), N counting interference as noise (Eq. 6)."""
+    return bandwidth_hz * np.log1p(np.divide(received_w, noise_w)) / np.log(2)
+
+
+def noise_w_per_hz(noise_figure_db: float) -> float:
+    """Return the thermal density of −174 dBm/Hz, raised by the receiver's noise figure."""
+    return 10 ** ((-174 + noise_figure_db - 30) / 10)

@@ -1,0 +1,96 @@
+"""The devices' limits, and what is known of them over time."""
+
+from dataclasses import dataclass, field, fields
+from typing import Self
+
+import numpy as np
+
+from umbel.arrays import Array, frozen, stream
+from umbel.errors import InputError
+from umbel.radio.mobility import scatter
+from umbel.scenario import Limits, Scenario
+
+
+@dataclass(frozen=True)
+class Fleet:
+    """One read-only entry per device. A device's number is its place in these arrays."""
+
+    names: tuple[str, ...]
+    min_cpu_hz: Array
+    max_cpu_hz: Array
+    min_power_w: Array
+    max_power_w: Array
+    capacitance: Array
+    speed_m_per_s: Array
+    idle_power_w: Array
+    battery_j: Array
+    x_m: Array
+    y_m: Array
+
+    def __post_init__(self) -> None:
+        for column in COLUMNS:
+            object.__setattr__(self, column, frozen(getattr(self, column)))
+        for low, high in (("min_cpu_hz", "max_cpu_hz"), ("min_power_w", "max_power_w")):
+            for device in np.flatnonzero(getattr(self, low) > getattr(self, high)):
+                raise InputError(
+                    f"device {self.names[device]}: {low} ({getattr(self, low)[device]:g}) "
+                    f"is above {high} ({getattr(self, high)[device]:g}). Lower {low}."
+                )
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    @classmethod
+    def draw(cls, scenario: Scenario, known: dict[int, tuple[str, dict[str, float]]] | None = None) -> Self:
+        """Draw the scenario's fleet, but for the names and values that are `known` of some devices.
+
+        Each column has a stream of its own, so changing one leaves the others.
+        """
+        count, columns = scenario.devices.count, {}
+        for key in Limits.model_fields:
+            ends = getattr(scenario.devices, key)
+            columns[key] = stream(scenario.seed, key).uniform(*ends, count) if ends else np.full(count, np.inf)
+        place_m = scatter(count, scenario.radio.cell_radius_m, stream(scenario.seed, "position"))
+        columns |= {"x_m": place_m.real, "y_m": place_m.imag}
+        return cls._filled(list(map(str, range(count))), columns, known or {})
+
+    def revised(self, known: dict[int, tuple[str, dict[str, float]]]) -> Self:
+        return self._filled(list(self.names), {column: getattr(self, column).copy() for column in COLUMNS}, known)
+
+    @classmethod
+    def _filled(
+        cls, names: list[str], columns: dict[str, Array], known: dict[int, tuple[str, dict[str, float]]]
+    ) -> Self:
+        for device, (name, values) in known.items():
+            names[device] = name
+            for column, value in values.items():
+                columns[column][device] = value
+        return cls(tuple(names), **columns)
+
+
+COLUMNS = tuple(column.name for column in fields(Fleet))[1:]
+
+
+@dataclass(frozen=True)
+class Trace:
+    """Recorded values. Each holds from its time until the device's next; before the first, the model applies."""
+
+    columns: dict[str, tuple[Array, Array, Array]] = field(default_factory=dict)
+    """For each column its times in rising order, devices and values."""
+
+    def apply(self, column: str, time_s: float, modelled: Array) -> Array:
+        if column not in self.columns:
+            return modelled
+        times_s, devices, values = self.columns[column]
+        past = np.searchsorted(times_s, time_s, side="right")
+        latest = np.full(len(modelled), -1)
+        np.maximum.at(latest, devices[:past], np.arange(past))
+        return np.where(latest >= 0, values[latest], modelled)
+
+    def next_s(self, value: bool, after_s: float, device: int | None = None) -> float:
+        """Return when a device, or any, next becomes available (`value` true) or unavailable."""
+        if "available" not in self.columns:
+            return np.inf
+        times_s, devices, values = self.columns["available"]
+        later = (times_s > after_s) & (values == value) & (device is None or devices == device)
+        return float(times_s[later].min(initial=np.inf))
