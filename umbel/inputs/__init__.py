@@ -1,0 +1,1 @@
+"""Reading what users write: scenarios, fleets, traces and references to their code."""

@@ -1,0 +1,67 @@
+"""Finding a user's class or function from `module:name` or `file.py:name`."""
+
+import hashlib
+import importlib
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from umbel.errors import InputError, explain, suggest
+
+
+def is_reference(text: str) -> bool:
+    return ":" in text and text.rpartition(":")[2].isidentifier()
+
+
+def source_file(reference: str) -> Path | None:
+    """Return the file that a `file.py:name` reference names."""
+    home = reference.rpartition(":")[0]
+    return Path(home) if is_reference(reference) and home.endswith(".py") else None
+
+
+def anchor(reference: str, folder: Path) -> str:
+    """Make a `file.py:name` reference absolute, and leave any other text as it is."""
+    file = source_file(reference)
+    return f"{(folder / file.expanduser()).resolve()}:{reference.rpartition(':')[2]}" if file else reference
+
+
+def find(reference: str) -> Any:
+    home, _, name = reference.rpartition(":")
+    file = source_file(reference)
+    if file and not file.is_file():
+        raise InputError(f"there is no file {file}. {suggest(file.name, (f.name for f in file.parent.glob('*.py')))}")
+    try:
+        module = _load_file(file) if file else _load_module(home)
+    except Exception as error:
+        raise InputError(f"{home} cannot be imported:\n{explain(error)}") from error
+    if not callable(getattr(module, name, None)):
+        own = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
+        raise InputError(f"{home} has no class or function {name!r}. {suggest(name, own)}")
+    return getattr(module, name)
+
+
+def _load_module(name: str) -> ModuleType:
+    _make_importable(Path.cwd())
+    return importlib.import_module(name)
+
+
+def _load_file(file: Path) -> ModuleType:
+    """Import a file under a name made from its text, so that an edit takes effect in a notebook."""
+    source = file.read_bytes()
+    name = f"umbel_user_{hashlib.sha256(bytes(file) + source).hexdigest()[:16]}"
+    if name not in sys.modules:
+        _make_importable(file.parent)
+        module = sys.modules[name] = ModuleType(name)
+        module.__file__ = str(file)
+        try:
+            exec(compile(source, file, "exec"), vars(module))
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def _make_importable(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))

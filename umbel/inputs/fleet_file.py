@@ -1,0 +1,124 @@
+"""Fleet and trace files."""
+
+import hashlib
+import math
+import re
+import unicodedata
+from pathlib import Path
+
+import numpy as np
+
+from umbel.errors import InputError, about, suggest
+from umbel.inputs.table import Sheet, read_sheet
+from umbel.inputs.validation import validate
+from umbel.radio.fleet import COLUMNS, Fleet, Trace
+from umbel.scenario import MAX_DEVICES, Limits, Scenario
+
+FLEET_LIMIT_BYTES = 50 * 10**6
+TRACE_LIMIT_BYTES = 200 * 10**6
+TRACE_LIMIT_ROWS = 2_000_000
+TRACE_COLUMNS = ("time_s", "device", "available", "x_m", "y_m", "gain", "gain_db")
+_FLAGS = {"1": 1.0, "true": 1.0, "yes": 1.0, "0": 0.0, "false": 0.0, "no": 0.0}
+_TRACE_RANGES = {
+    "time_s": (0, 1e12, "Give seconds since the run began."),
+    "x_m": (-1e5, 1e5, "The unit is metres from the base station."),
+    "y_m": (-1e5, 1e5, "The unit is metres from the base station."),
+    "gain": (1e-30, 1, "This column is linear; decibels go in gain_db."),
+    "gain_db": (-300, 0, "A gain is negative: a loss of 100 dB is -100."),
+}
+
+
+def device_name(text: str, where: str) -> str:
+    """Check a device's name. One that starts with a letter or digit is never a formula in a spreadsheet."""
+    name = " ".join(unicodedata.normalize("NFC", text).split())
+    if not re.fullmatch(r"[^\W_].{0,99}", name) or not name.isprintable():
+        raise InputError(f"{where}: {text!r} cannot name a device. Start with a letter or digit, and use at most 100.")
+    return name
+
+
+def check_limits(values: dict[str, float], where: str) -> None:
+    validate(Limits, {key: value for key, value in values.items() if key in Limits.model_fields}, where)
+
+
+def read_fleet_rows(file: Path) -> list[tuple[str, dict[str, float]]]:
+    """Return each device's name, and the values that the file gives for it."""
+    sheet = read_sheet(file, ("device", *COLUMNS), FLEET_LIMIT_BYTES, MAX_DEVICES)
+    rows: dict[str, dict[str, float]] = {}
+    for line, cells in sheet.rows:
+        where = f"{file}, line {line}"
+        name = device_name(cells.pop("device", "") if "device" in sheet.columns else str(len(rows)), where)
+        if name in rows:
+            raise sheet.error(line, f"the device {name!r} is listed twice")
+        if name.lower() in ("total", "sum", "average", "mean") or (not cells and len(sheet.columns) > 1):
+            raise sheet.error(line, f"{name!r} looks like a note or a summary, not a device. Delete the row.")
+        rows[name] = _numbers(sheet, line, cells)
+        check_limits(rows[name], where)
+    return list(rows.items())
+
+
+def load_fleet(scenario: Scenario) -> Fleet:
+    """Return the scenario's fleet: drawn by the seed, then revised by `devices.file`."""
+    file = scenario.devices.file
+    rows = dict(enumerate(read_fleet_rows(Path(file)))) if file else {}
+    with about(file or "devices"):
+        fleet = Fleet.draw(scenario, rows)
+    radius_m = scenario.radio.cell_radius_m
+    for device in np.flatnonzero(np.hypot(fleet.x_m, fleet.y_m) > radius_m * (1 + 1e-9)):
+        raise InputError(f"{file}: device {fleet.names[device]} is outside radio.cell_radius_m ({radius_m:g} m)")
+    return fleet
+
+
+def file_digests(scenario: Scenario) -> dict[str, str]:
+    files = {key: getattr(scenario.devices, key) for key in ("file", "trace")}
+    return {key: hashlib.sha256(Path(file).read_bytes()).hexdigest() for key, file in files.items() if file}
+
+
+def load_trace(scenario: Scenario, fleet: Fleet) -> Trace:
+    if not scenario.devices.trace:
+        return Trace()
+    sheet = read_sheet(Path(scenario.devices.trace), TRACE_COLUMNS, TRACE_LIMIT_BYTES, TRACE_LIMIT_ROWS)
+    numbers = {name: number for number, name in enumerate(fleet.names)}
+    entries: dict[str, dict[tuple[float, int], float]] = {}
+    for line, cells in sheet.rows:
+        if "time_s" not in cells or "device" not in cells or len(cells) < 3:
+            raise sheet.error(line, "a row needs time_s, device and a value")
+        name = device_name(cells.pop("device"), f"{sheet.file}, line {line}")
+        if name not in numbers:
+            raise sheet.error(line, f"the fleet has no device {name!r}. {suggest(name, numbers)}")
+        values = _trace_values(sheet, line, cells)
+        key = values.pop("time_s"), numbers[name]
+        for column, value in values.items():
+            if entries.setdefault(column, {}).setdefault(key, value) != value:
+                raise sheet.error(line, f"device {name} already has another {column} at {key[0]:g} s")
+    columns = {}
+    for column, known in entries.items():
+        times_s, devices, recorded = np.array([(*key, known[key]) for key in sorted(known)]).T
+        columns[column] = (times_s, devices.astype(int), recorded)
+    return Trace(columns)
+
+
+def _trace_values(sheet: Sheet, line: int, cells: dict[str, str]) -> dict[str, float]:
+    flag = cells.pop("available", None)
+    values = _numbers(sheet, line, cells)
+    for column, value in values.items():
+        low, high, hint = _TRACE_RANGES[column]
+        if not low <= value <= high:
+            raise sheet.error(line, f"{column}: {value:g} is not between {low:g} and {high:g}. {hint}")
+    if "gain_db" in values:
+        if "gain" in values:
+            raise sheet.error(line, "give gain or gain_db, not both")
+        values["gain"] = 10 ** (values.pop("gain_db") / 10)
+    if flag is not None:
+        if flag.lower() not in _FLAGS:
+            raise sheet.error(line, f"available: {flag!r} should be one of {', '.join(_FLAGS)}")
+        values["available"] = _FLAGS[flag.lower()]
+    return values
+
+
+def _numbers(sheet: Sheet, line: int, cells: dict[str, str]) -> dict[str, float]:
+    if ("x_m" in cells) != ("y_m" in cells):
+        raise sheet.error(line, "a position needs both x_m and y_m")
+    values = {column: sheet.number(line, column, text) for column, text in cells.items()}
+    for column in (column for column, value in values.items() if not math.isfinite(value)):
+        raise sheet.error(line, f"{column}: {cells[column]} is too large")
+    return values

@@ -1,0 +1,142 @@
+"""From a scenario's file or built-in name to a validated `Scenario` whose paths are absolute."""
+
+import copy
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from umbel.errors import InputError, suggest
+from umbel.inputs import overrides
+from umbel.inputs.code import anchor, is_reference, source_file
+from umbel.inputs.fleet_file import read_fleet_rows
+from umbel.inputs.text import read_text
+from umbel.inputs.validation import validate
+from umbel.scenario import Scenario, Training
+
+DEFAULT = "digits"
+LIMIT_BYTES = 10**6
+BUILT_IN = {file.stem: file for file in sorted((Path(__file__).parent.parent / "scenarios").glob("*.toml"))}
+
+Source = str | Path | Mapping[str, Any]
+
+
+def gather(
+    strategy: str | None, allocator: str | None, seed: int | None, settings: Mapping[str, Any] | None
+) -> dict[str, Any]:
+    """Merge the options that every way of starting a run has into dotted keys, in the order that they apply."""
+    return {
+        **(overrides.parse_plugins(strategy) if strategy else {}),
+        **(overrides.parse_plugins(allocator, "allocator") if allocator else {}),
+        **({} if seed is None else {"seed": seed}),
+        **(settings or {}),
+    }
+
+
+def label(source: Source) -> str:
+    return "scenario" if isinstance(source, Mapping) else str(source)
+
+
+def load_scenario(source: Source, settings: Mapping[str, Any] | None = None, cwd: Path | None = None) -> Scenario:
+    """Load a scenario and apply `settings`. Paths in a file are relative to it, and those in settings to `cwd`."""
+    cwd, where, settings = cwd or Path.cwd(), label(source), settings or {}
+    if isinstance(source, Mapping):
+        data = _anchored(copy.deepcopy(dict(source)), cwd)
+    else:
+        file = _locate(str(source), cwd)
+        data = _anchored(_parse(file), file.parent)
+    for key, value in settings.items():
+        if key.partition(".")[0] in ("strategy", "allocator"):
+            plugin = key.partition(".")[0]
+            data.setdefault(plugin, Scenario.model_fields[plugin].default.name)
+        overrides.apply(data, key, copy.deepcopy(value))
+    data = _anchored(data, cwd)
+    _inherit(data, where, settings)
+    scenario = validate(Scenario, data, where)
+    if not scenario.devices.file:
+        return scenario
+    count = len(read_fleet_rows(Path(scenario.devices.file)))
+    if "count" in data["devices"] and count != scenario.devices.count:
+        raise InputError(
+            f"{where}: devices.count is {scenario.devices.count}, but {scenario.devices.file} lists {count} devices. "
+            "Leave devices.count out."
+        )
+    return scenario.model_copy(update={"devices": scenario.devices.model_copy(update={"count": count})})
+
+
+def code_references(scenario: Scenario) -> list[str]:
+    """Return the scenario's `module:name` and `file.py:name` references."""
+    texts = [scenario.strategy.name, scenario.allocator.name]
+    texts += [
+        text for job in scenario.jobs for text in (job.dataset or "", job.model, job.loss, job.metric, *job.augment)
+    ]
+    return sorted(set(filter(is_reference, texts)))
+
+
+def code_files(scenario: Scenario) -> list[Path]:
+    return sorted({file for text in code_references(scenario) if (file := source_file(text)) and file.is_file()})
+
+
+def _locate(name: str, cwd: Path) -> Path:
+    file = (cwd / Path(name).expanduser()).resolve()
+    if name in BUILT_IN and not file.is_file():
+        return BUILT_IN[name]
+    if not file.is_file():
+        choices = [*BUILT_IN, *(neighbour.name for neighbour in file.parent.glob("*.toml"))]
+        raise InputError(f"{name} is neither a scenario file nor a built-in scenario. {suggest(file.name, choices)}")
+    return file
+
+
+def _parse(file: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(file, LIMIT_BYTES))
+    except (ValueError, RecursionError) as error:
+        escaped = "\\" in str(error) or "hex value" in str(error)
+        raise InputError(f"{file}: not valid TOML: {error}.{' Write paths with /.' if escaped else ''}") from None
+
+
+def _inherit(data: dict[str, Any], where: str, settings: Mapping[str, Any]) -> None:
+    """Give every job the keys of `[training]` that it does not set."""
+    training = data.pop("training", {})
+    validate(Training, training, where, ("training",))
+    if not isinstance(data.get("jobs"), list) or not all(isinstance(job, dict) for job in data["jobs"]):
+        return
+    for key in settings:
+        if key.startswith("training.") and all(key.split(".")[1] in job for job in data["jobs"]):
+            raise InputError(f"{where}: {key} would change nothing, since every job sets its own. Use jobs.JOB.KEY.")
+    data["jobs"] = [training | job for job in data["jobs"]]
+
+
+def _anchored(data: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Make every path absolute. Values of the wrong type are left for validation to report."""
+
+    def path(text: str) -> str:
+        return str((folder / Path(text.replace("\\", "/")).expanduser()).resolve())
+
+    def code(text: str) -> str:
+        return anchor(text.replace("\\", "/"), folder)
+
+    def dataset(text: str) -> str:
+        if is_reference(text):
+            return code(text)
+        is_path = text.endswith(".npz") or "/" in text or "\\" in text
+        return path(text) if is_path or (folder / text / "train").is_dir() else text
+
+    def revise(table: Any, key: Any, change: Any) -> None:
+        if isinstance(table, dict) and isinstance(table.get(key), str) and "\0" not in table[key]:
+            table[key] = change(table[key])
+
+    for key in ("strategy", "allocator"):
+        revise(data, key, code)
+        revise(data.get(key), "name", code)
+    for key in ("file", "trace"):
+        revise(data.get("devices"), key, path)
+    for job in [data.get("training"), *(data["jobs"] if isinstance(data.get("jobs"), list) else [])]:
+        if isinstance(job, dict):
+            revise(job, "dataset", dataset)
+            revise(job.get("hub"), "dataset", lambda text: path(text) if (folder / text).is_dir() else text)
+            for key in ("model", "loss", "metric"):
+                revise(job, key, code)
+            if isinstance(job.get("augment"), list):
+                job["augment"] = [code(step) if isinstance(step, str) else step for step in job["augment"]]
+    return data
