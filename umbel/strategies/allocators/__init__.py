@@ -1,0 +1,1 @@
+"""Allocators: the frequency, power and block of each task."""

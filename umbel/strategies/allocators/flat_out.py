@@ -1,0 +1,8 @@
+from umbel.strategies import Allocation, Allocator, Work
+
+
+class FlatOut(Allocator):
+    """Every device at its top frequency and power."""
+
+    def allocate(self, work: Work) -> Allocation:
+        return work.flat_out()

@@ -1,0 +1,148 @@
+"""The constraints of paper 1 (Eq. 15–18) and of paper 2 (Eq. 7c), checked before anything is granted."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+from numbers import Integral, Real
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from umbel.arrays import Array
+from umbel.errors import PlanError, suggest
+from umbel.strategies.plan import Plan, Task
+from umbel.strategies.work import Allocation, Work
+
+if TYPE_CHECKING:
+    from umbel.strategies.snapshot import Job, Snapshot
+
+MAX_SAMPLES = 10**9
+_ROUNDING = 1e-9
+
+
+def check_plan(snapshot: Snapshot, plan: Plan) -> Work:
+    jobs, tasks = zip(*_checked_tasks(snapshot, plan), strict=True)
+    fleet, device = snapshot.fleet, np.array([task.device for task in tasks], dtype=int)
+    pairs = list(zip(jobs, tasks, strict=True))
+    samples = np.array([task.samples or job.samples[task.device] * job.local_epochs for job, task in pairs], dtype=int)
+    cycles = samples * np.array([job.cycles_per_sample[task.device] for job, task in pairs])
+    index, download_s = np.array([job.index for job in jobs]), np.array([job.download_s for job in jobs])
+    limits = {}
+    for key, equation in (("cpu_hz", 18), ("power_w", 17)):
+        low, high = getattr(fleet, f"min_{key}")[device], getattr(fleet, f"max_{key}")[device]
+        if fixed := [place for place, task in enumerate(tasks) if getattr(task, key) is not None]:
+            values = [getattr(tasks[place], key) for place in fixed]
+            low[fixed] = high[fixed] = _within(snapshot, device[fixed], values, low[fixed], high[fixed], key, equation)
+        limits |= {f"min_{key}": low, f"max_{key}": high}
+    named = [task.block for task in tasks if task.block is not None]
+    _check_blocks(snapshot, named)
+    if snapshot.link.blocks and len(tasks) > len(snapshot.free_blocks):
+        raise PlanError(f"{len(tasks)} tasks need a block each, but {len(snapshot.free_blocks)} are free (Eq. 7c)")
+    return Work(
+        link=snapshot.link,
+        job=index,
+        device=device,
+        samples=samples,
+        band=np.zeros_like(index) if snapshot.link.shared else index,
+        gain=snapshot.gain[device],
+        cycles=cycles,
+        bits=np.array([job.bits for job in jobs], dtype=float),
+        download_s=download_s,
+        turn_s=download_s + cycles / fleet.max_cpu_hz[device],
+        capacitance=fleet.capacitance[device],
+        **limits,
+        block=np.array([-1 if task.block is None else task.block for task in tasks], dtype=int),
+        free_blocks=snapshot.free_blocks[~np.isin(snapshot.free_blocks, named)] if named else snapshot.free_blocks,
+        block_interference_w=snapshot.block_interference_w,
+        deadline_s=plan.deadline_s,
+        slack=plan.slack,
+    )
+
+
+def check_allocation(snapshot: Snapshot, work: Work, allocation: Allocation) -> Allocation:
+    if not isinstance(allocation, Allocation):
+        raise PlanError(f"allocate() must return an Allocation, not {type(allocation).__name__}")
+    cpu_hz = _within(snapshot, work.device, allocation.cpu_hz, work.min_cpu_hz, work.max_cpu_hz, "cpu_hz", 18)
+    power_w = _within(snapshot, work.device, allocation.power_w, work.min_power_w, work.max_power_w, "power_w", 17)
+    block = work.blocks(allocation) if work.link.blocks else work.block
+    if work.link.blocks:
+        if block.shape != work.block.shape or (block != work.block)[work.block >= 0].any():
+            raise PlanError("an allocation needs a block for every task, and must keep those that the plan named")
+        _check_blocks(snapshot, block.tolist())
+    return replace(allocation, cpu_hz=cpu_hz, power_w=power_w, block=block)
+
+
+def check_probe(snapshot: Snapshot, job: Job, devices: Iterable[int]) -> Array:
+    chosen = list(devices)
+    for device in chosen:
+        _check_device(snapshot, job, device)
+    if len(set(chosen)) < len(chosen):
+        raise PlanError(f"a probe of job {job.name} names a device twice")
+    return np.array(chosen, dtype=int)
+
+
+def _checked_tasks(snapshot: Snapshot, plan: Plan) -> list[tuple[Job, Task]]:
+    if not isinstance(plan, Plan):
+        raise PlanError(f"plan() must return a Plan, such as Plan.of({{job: devices}}), not {type(plan).__name__}")
+    for key, value, least in (("deadline_s", plan.deadline_s, 0), ("slack", plan.slack, 1)):
+        if value is not None and not (isinstance(value, Real) and least <= float(value) < np.inf):
+            raise PlanError(f"{key} must be a finite number from {least}, not {value!r}")
+    if plan.deadline_s is not None and plan.slack is not None:
+        raise PlanError("a plan may give deadline_s or slack, not both")
+    jobs = {job.name: job for job in snapshot.jobs}
+    counts, taken = dict.fromkeys(jobs, 0), {}
+    for task in plan.tasks:
+        if not isinstance(task, Task):
+            raise PlanError(f"a plan holds Task objects, not {type(task).__name__}")
+        name = getattr(task.job, "name", task.job)
+        if name not in jobs:
+            raise PlanError(f"{name!r} is not a job that wants devices now. {suggest(str(name), jobs)}")
+        _check_device(snapshot, jobs[name], task.device)
+        if task.device in taken:
+            raise PlanError(f"device {task.device} is assigned twice, but may train one job at a time (Eq. 15)")
+        if task.samples is not None and not (_is_whole(task.samples) and 1 <= task.samples <= MAX_SAMPLES):
+            raise PlanError(f"device {task.device}: samples must be a whole number from 1, not {task.samples!r}")
+        taken[task.device] = jobs[name], task
+        counts[name] += 1
+    for name, job in jobs.items():
+        if counts[name] > job.max_devices:
+            raise PlanError(f"job {name} has {counts[name]} devices, over its budget of {job.max_devices} (Eq. 16)")
+    if not taken:
+        raise PlanError("the plan is empty, though devices are available, so the run could never end")
+    return sorted(taken.values(), key=lambda pair: (pair[0].index, pair[1].device))
+
+
+def _is_whole(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def _check_device(snapshot: Snapshot, job: Job, device: int) -> None:
+    if not (_is_whole(device) and 0 <= device < len(snapshot.fleet)):
+        raise PlanError(f"there is no device {device!r}: devices are whole numbers from 0 to {len(snapshot.fleet) - 1}")
+    if not snapshot.available[device]:
+        raise PlanError(f"device {device} is busy or offline; choose from snapshot.candidates(job)")
+    if not job.samples[device]:
+        raise PlanError(f"device {device} holds no sample of job {job.name}; choose from snapshot.candidates(job)")
+
+
+def _check_blocks(snapshot: Snapshot, blocks: list[int]) -> None:
+    free = set(snapshot.free_blocks.tolist())
+    for block in blocks:
+        if not _is_whole(block) or block not in free:
+            why = "does not exist or is granted twice (Eq. 7c)" if snapshot.link.blocks else "needs OFDMA access"
+            raise PlanError(f"block {block!r} {why}")
+        free.remove(block)
+
+
+def _within(snapshot: Snapshot, devices: Array, given: object, low: Array, high: Array, key: str, number: int) -> Array:
+    values = np.asarray(given)
+    if values.shape != devices.shape or values.dtype.kind not in "fiu":
+        raise PlanError(f"{key} must be one number per task, not {given!r:.80}")
+    legal = (values > 0) & (values >= low * (1 - _ROUNDING)) & (values <= high * (1 + _ROUNDING))
+    for task in np.flatnonzero(~legal):
+        raise PlanError(
+            f"device {snapshot.fleet.names[devices[task]]}: {key} is {values[task]:g}, but must be above 0 "
+            f"and within its limits of {low[task]:g} to {high[task]:g} (Eq. {number})"
+        )
+    return np.clip(values, low, high)

@@ -1,0 +1,39 @@
+"""What a strategy answers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
+
+if TYPE_CHECKING:
+    from umbel.strategies.snapshot import Job
+
+
+@dataclass(frozen=True)
+class Task:
+    """One device trains one job. The allocator fills in the frequency, power and block that are left out."""
+
+    job: Job | str
+    device: int
+    samples: int | None = None
+    """Samples to process, repeats allowed. By default `local_epochs` passes over all that the device holds."""
+    cpu_hz: float | None = None
+    power_w: float | None = None
+    block: int | None = None
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The tasks of one round, and optionally how long the allocator may let it take."""
+
+    tasks: Sequence[Task]
+    deadline_s: float | None = None
+    """Seconds from the round's start. One that cannot be met gives the shortest round."""
+    slack: float | None = None
+    """The deadline as a multiple of the shortest possible round."""
+
+    @classmethod
+    def of(cls, devices: Mapping[Any, Iterable[int]], **deadline: float) -> Self:
+        """Make a plan from the devices of each job, or of each job's name."""
+        return cls([Task(job, device) for job, chosen in devices.items() for device in chosen], **deadline)
