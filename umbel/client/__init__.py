@@ -1,0 +1,1 @@
+"""A device: its data, its training and its cost report, and the ClientApp around it."""

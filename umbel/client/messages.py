@@ -1,0 +1,83 @@
+"""What the server and the devices tell each other, on any transport."""
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+from pydantic import BaseModel, Field, NonNegativeInt
+
+from umbel.arrays import Array
+from umbel.jobs.data import MAX_CLASSES, Spec
+from umbel.scenario import Scenario
+
+
+class Holding(BaseModel, frozen=True):
+    """What a host tells of its data for one job when it joins."""
+
+    samples: list[Annotated[NonNegativeInt, Field(le=10**9)]]
+    """For each device that it hosts."""
+    shape: tuple[int, ...]
+    outputs: Annotated[int, Field(ge=1, le=MAX_CLASSES)]
+    digest: str
+
+
+class Setup(BaseModel, frozen=True):
+    """Sent with every request, so that any process can serve any of them."""
+
+    scenario: Scenario
+    data_dir: Path
+    memory_dir: Path = Path()
+    specs: dict[str, Spec] = Field(default={})
+    digests: dict[str, str] = Field(default={})
+    """The data that the host joined with."""
+    deployed: bool = False
+    """If so, the host is one device, and uses the folders of its own configuration instead."""
+    sources: dict[str, str] = Field(default={})
+    """The text of the scenario's Python files, for hosts that do not share the server's disk."""
+
+
+@dataclass(frozen=True)
+class Order:
+    """A task and its grant."""
+
+    job: str
+    round: int
+    device: int
+    kind: str
+    samples: int
+    learning_rate: float = 0.0
+    memory_round: int = 0
+    """The round of the device's last update that entered the model. What it remembered then still holds."""
+    cycles: float = 0.0
+    capacitance: float = 0.0
+    cpu_hz: float = 1.0
+    power_w: float = 0.0
+    rate_bps: float = 1.0
+
+    @property
+    def key(self) -> tuple[str, int, int]:
+        return self.job, self.round, self.device
+
+
+@dataclass(frozen=True)
+class Reply:
+    job: str
+    round: int
+    device: int
+    status: str = "ok"
+    loss: float = math.nan
+    loss_drop: float = math.nan
+    loss_rms: float = math.nan
+    gradient_norm: float = math.nan
+    bill: tuple[float, float, float, float] = (0.0, 0.0, 0.0, 0.0)
+    """Compute and upload time, then compute and upload energy, by the radio model."""
+    wall_s: float = 0.0
+    transfer_s: float = 0.0
+    """The rest of the wall time from order to reply. Set by a transport that crosses a network."""
+    payload: Array = field(default_factory=lambda: np.empty(0, dtype=np.uint8))
+
+    @property
+    def key(self) -> tuple[str, int, int]:
+        return self.job, self.round, self.device

@@ -1,0 +1,43 @@
+"""Requests and replies as Flower records. A model is one array, however many tensors it has."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import flwr.app as flower
+import numpy as np
+from pydantic import ConfigDict, TypeAdapter
+
+from umbel.arrays import Array
+from umbel.client.messages import Reply
+
+_REPLIES = TypeAdapter(list[Reply], config=ConfigDict(arbitrary_types_allowed=True))
+
+
+def wrap(array: Array) -> flower.Array:
+    return flower.Array("uint8", (array.size,), "umbel.bytes", array.tobytes())
+
+
+def pack(fields: Mapping[str, Any], arrays: Mapping[str, flower.Array] | None = None) -> flower.RecordDict:
+    return flower.RecordDict(
+        {"fields": flower.ConfigRecord({"json": json.dumps(fields)}), "arrays": flower.ArrayRecord(dict(arrays or {}))}
+    )
+
+
+def unpack(content: flower.RecordDict) -> tuple[dict[str, Any], dict[str, Array]]:
+    arrays = {
+        name: np.frombuffer(array.data, dtype=np.uint8) for name, array in content.array_records["arrays"].items()
+    }
+    return json.loads(str(content.config_records["fields"]["json"])), arrays
+
+
+def pack_replies(replies: Sequence[Reply]) -> flower.RecordDict:
+    fields = [{key: value for key, value in vars(reply).items() if key != "payload"} for reply in replies]
+    return pack({"replies": fields}, {str(place): wrap(reply.payload) for place, reply in enumerate(replies)})
+
+
+def unpack_replies(fields: dict[str, Any], arrays: dict[str, Array]) -> list[Reply]:
+    """Raise `KeyError`, `TypeError` or `ValueError` if these are not replies."""
+    replies = _REPLIES.validate_python(fields["replies"])
+    return [replace(reply, payload=arrays[str(place)]) for place, reply in enumerate(replies)]

@@ -1,0 +1,125 @@
+"""A job's model, with its state in one flat buffer, and the inputs that it is fed."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from umbel.arrays import Array, stream
+from umbel.errors import InputError, suggest
+from umbel.inputs.code import find, is_reference
+from umbel.jobs.data import Spec
+from umbel.jobs.encodings import Layout
+from umbel.jobs.models import build_model
+from umbel.scenario import Job, Scenario
+
+LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "cross-entropy": partial(functional.cross_entropy, reduction="none"),
+    "mse": lambda outputs, targets: (outputs.reshape(targets.shape) - targets).square().mean(dim=1),
+}
+
+
+def choose_hardware(scenario: Scenario) -> torch.device:
+    """Return where to compute, and set PyTorch to repeat its arithmetic there."""
+    torch.set_num_threads(scenario.threads)
+    if scenario.hardware == "cpu" or (scenario.hardware == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise InputError('hardware is "cuda", but PyTorch finds no GPU here')
+    torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
+    return torch.device("cuda")
+
+
+def named_function(name: str, known: dict[str, Callable[..., Tensor]], key: str) -> Callable[..., Tensor]:
+    if name not in known and not is_reference(name):
+        raise InputError(f"{key}: {name!r} is not known. {suggest(name, known)}")
+    return known.get(name) or find(name)
+
+
+class Network:
+    """Frozen parameters are neither sent nor charged: everyone builds the same ones from the seed."""
+
+    def __init__(self, job: Job, spec: Spec, seed: int, hardware: torch.device) -> None:
+        self.job, self.hardware, self.input_values = job, hardware, math.prod(spec.shape)
+        self.loss = named_function(job.loss, LOSSES, "loss")
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(int(stream(seed, "weights", job.name).integers(2**63)))
+            self.model = build_model(job.model, spec.shape, spec.outputs).float().to(hardware)
+        self.parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        if not self.parameters:
+            raise InputError(f"{job.model} has no parameter to train")
+        saved = {id(tensor) for tensor in self.model.state_dict(keep_vars=True).values()}
+        buffers = [(module, name) for module in self.model.modules() for name, _ in module.named_buffers(recurse=False)]
+        self._buffers: list[list[tuple[nn.Module, str]]] = [
+            [
+                (m, name)
+                for m, name in buffers
+                if id(getattr(m, name)) in saved and getattr(m, name).is_floating_point() == f
+            ]
+            for f in (False, True)
+        ]
+        sizes = [sum(getattr(module, name).numel() for module, name in kind) for kind in self._buffers]
+        self.layout = Layout(sizes[0], sizes[1], sum(p.numel() for p in self.parameters), self.parameters[-1].numel())
+        self.flat = torch.cat([parameter.detach().reshape(-1) for parameter in self.parameters])
+        for parameter, piece in zip(
+            self.parameters, self.flat.split([p.numel() for p in self.parameters]), strict=True
+        ):
+            parameter.data = piece.view(parameter.shape)
+        stored = (*spec.shape[1:], spec.shape[0]) if len(spec.shape) == 3 else spec.shape
+        mean, deviation = (torch.tensor(values, device=hardware) for values in (spec.mean, spec.deviation))
+        self._scale, self._shift = ((factor / deviation).expand(stored).contiguous() for factor in (1.0, -mean))
+
+    def _buffer_tensors(self) -> list[list[Tensor]]:
+        """Look the buffers up each time, since a module may replace its own."""
+        return [[getattr(module, name) for module, name in kind] for kind in self._buffers]
+
+    def seed(self, rng: np.random.Generator) -> None:
+        """Fix what dropout, noise and augmentation will draw."""
+        seed = int(rng.integers(2**63))
+        torch.default_generator.manual_seed(seed)
+        if self.flat.is_cuda:
+            torch.cuda.manual_seed(seed)
+
+    @torch.no_grad()
+    def load(self, state: Array) -> None:
+        *buffers, parameters = self.layout.split(state)
+        if self.flat.is_cuda:
+            self.flat.copy_(torch.tensor(parameters))
+        else:
+            self.flat.numpy()[:] = parameters
+        for tensors, values in zip(self._buffer_tensors(), buffers, strict=True):
+            if tensors:
+                pieces = torch.tensor(values, device=self.hardware).split([tensor.numel() for tensor in tensors])
+                for tensor, piece in zip(tensors, pieces, strict=True):
+                    tensor.copy_(piece.view(tensor.shape))
+
+    def state(self, less: Array | None = None) -> Array:
+        """Return the state as flat bytes, or its change from the state `less`."""
+        state = np.empty(self.layout.bytes, dtype=np.uint8)
+        now = [torch.cat([t.reshape(-1) for t in kind]) if kind else torch.empty(0) for kind in self._buffer_tensors()]
+        before = (0, 0, 0) if less is None else self.layout.split(less)
+        with np.errstate(all="ignore"):
+            for part, tensor, old in zip(self.layout.split(state), (*now, self.flat), before, strict=True):
+                np.subtract(tensor.detach().cpu().numpy(), old, out=part, casting="unsafe")
+        return state
+
+    def inputs(self, raw: Tensor, noise: float = 0.0) -> Tensor:
+        """Turn stored samples into the model's inputs. Bytes count as [0, 1]; unscaled integers stay integers."""
+        is_bytes = raw.dtype == torch.uint8
+        if not (is_bytes or raw.is_floating_point() or self.job.standardise):
+            return raw.to(self.hardware, torch.int64)
+        x = raw.to(self.hardware).to(torch.float32, copy=True)
+        if noise:
+            x.add_(torch.randn_like(x), alpha=noise * (255 if is_bytes else 1))
+        x = torch.addcmul(self._shift, x, self._scale, value=1 / 255 if is_bytes else 1.0, out=x)
+        return self.arranged(x.permute(0, 3, 1, 2)) if x.ndim == 4 else x
+
+    def arranged(self, x: Tensor) -> Tensor:
+        if x.ndim == 4 and self.job.channels_last:
+            # With one channel both orders have the same bytes, and only the strides tell PyTorch which is meant.
+            return x.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
+        return x.clone(memory_format=torch.contiguous_format) if x.ndim == 4 else x
