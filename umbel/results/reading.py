@@ -1,0 +1,100 @@
+"""Reading a run folder."""
+
+import csv
+import json
+import tomllib
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from umbel.arrays import Array
+from umbel.errors import InputError
+from umbel.inputs.validation import validate
+from umbel.results.folder import FORMAT
+from umbel.scenario import Scenario
+
+_TEXT = ("job", "device", "kind", "status")
+_WHOLE = ("round", "samples", "bits", "assigned_samples", "updates")
+
+Table = dict[str, Array]
+
+
+def read_table(file: Path) -> Table:
+    """Return a ledger by column, with NaN for empty cells. A last line that is still being written is left out."""
+    header, *rows = csv.reader(file.read_text(encoding="utf-8").split("\n")[:-1])
+    columns = zip(*rows, strict=True) if rows else ([] for _ in header)
+    return {
+        name: np.array(cells, dtype=str)
+        if name in _TEXT
+        else np.array([float(cell or "nan") for cell in cells], dtype=int if name in _WHOLE else float)
+        for name, cells in zip(header, columns, strict=True)
+    }
+
+
+@dataclass(frozen=True)
+class Result:
+    """A run. Each table is a dict of NumPy columns, which `pandas.DataFrame` takes as it is."""
+
+    path: Path
+    summary: dict[str, Any]
+
+    def __repr__(self) -> str:
+        return f"Result('{self.path}', reached={self.reached}, time_s={self.time_s:.4g}, energy_j={self.energy_j:.4g})"
+
+    @property
+    def time_s(self) -> float:
+        return self.summary["time_s"]
+
+    @property
+    def energy_j(self) -> float:
+        return self.summary["energy_j"]
+
+    @property
+    def jobs(self) -> dict[str, dict[str, Any]]:
+        return self.summary["jobs"]
+
+    @property
+    def reached(self) -> bool:
+        return all(job["reached"] for job in self.jobs.values())
+
+    @cached_property
+    def scenario(self) -> Scenario:
+        return stored_scenario(self.path)
+
+    @cached_property
+    def rounds(self) -> Table:
+        return read_table(self.path / "rounds.csv")
+
+    @cached_property
+    def tasks(self) -> Table:
+        return read_table(self.path / "tasks.csv")
+
+    @cached_property
+    def fleet(self) -> Table:
+        return read_table(self.path / "fleet.csv")
+
+
+def stored_scenario(path: Path) -> Scenario:
+    """Return a run's scenario, whether or not the files that it names are still there."""
+    file = path / "scenario.toml"
+    try:
+        return validate(Scenario, tomllib.loads(file.read_text(encoding="utf-8")), str(file))
+    except (OSError, ValueError) as error:
+        raise InputError(f"{file} cannot be read: {error}") from None
+
+
+def load(path: str | Path) -> Result:
+    """Open a run folder."""
+    file = Path(path) / "summary.json"
+    try:
+        summary = json.loads(file.read_text(encoding="utf-8"))
+    except (FileNotFoundError, NotADirectoryError):
+        raise InputError(f"{path} is not a run folder: it has no summary.json") from None
+    except ValueError as error:
+        raise InputError(f"{file} cannot be read: {error}") from None
+    if not isinstance(summary, dict) or summary.get("format") != FORMAT:
+        raise InputError(f"{file} is not in format {FORMAT}, the one that this umbel reads")
+    return Result(Path(path), summary)

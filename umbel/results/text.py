@@ -1,0 +1,75 @@
+"""Tables as aligned text, Markdown and LaTeX. The first row is the header, and every cell stays text."""
+
+import re
+from collections.abc import Sequence
+
+from umbel.results.reading import Result
+
+Rows = Sequence[Sequence[str]]
+_LATEX = {
+    **{mark: f"\\{mark}" for mark in "&%$#_{}"},
+    "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", '"': r"\texttt{\char34}",
+    "<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "×": r"$\times$", "–": "--",
+}
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return "–"
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:#.4g}"
+
+
+def aligned(rows: Rows) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def markdown(rows: Rows) -> str:
+    escaped = [[re.sub(r"([\\`*|<>&\[\]~$]|\b_|_\b)", r"\\\1", cell) for cell in row] for row in rows]
+    return "".join(f"| {' | '.join(row)} |\n" for row in [escaped[0], ["---"] * len(rows[0]), *escaped[1:]])
+
+
+def latex(rows: Rows) -> str:
+    header, *body = (" & ".join(cell.translate(str.maketrans(_LATEX)) for cell in row) + r" \\" for row in rows)
+    columns = "l" * len(rows[0])
+    return "\n".join(
+        [rf"\begin{{tabular}}{{{columns}}}", r"\hline", header, r"\hline", *body, r"\hline", "\\end{tabular}\n"]
+    )
+
+
+def run_rows(result: Result) -> Rows:
+    rows = [["job", "reached", "rounds", "result", "target", "time (s)", "energy (J)"]]
+    for job in result.scenario.jobs:
+        ended = result.jobs[job.name]
+        standing = [job.name, "yes" if ended["reached"] else "MISSED", str(ended["rounds"]), number(ended["metric"])]
+        rows.append([*standing, f"{job.target:g}", number(ended["time_s"]), number(ended["energy_j"])])
+    return [
+        *rows,
+        ["all", "yes" if result.reached else "MISSED", "", "", "", number(result.time_s), number(result.energy_j)],
+    ]
+
+
+def run_notes(result: Result) -> list[str]:
+    summary, notes = result.summary, []
+    if summary["status"] != "finished":
+        notes.append(f"The run has not finished: its status is {summary['status']}.")
+    for name in (name for name, job in result.jobs.items() if not job["reached"] and summary["status"] == "finished"):
+        out_of_rounds = result.jobs[name]["rounds"] >= result.scenario.max_rounds
+        notes.append(
+            f"{name} missed its target: {'max_rounds ran out' if out_of_rounds else 'no device was left for it'}."
+        )
+    if lost := [f"{count} {status}" for status, count in summary["tasks"].items() if status != "ok"]:
+        notes.append(f"Tasks lost and still charged: {', '.join(lost)}.")
+    if (bands := summary["allocator_bands"])["failed"]:
+        notes.append(f"The allocator's solver failed on {bands['failed']} of {bands['solved']} bands.")
+    if summary["idle_j"]:
+        notes.append(f"The total includes {number(summary['idle_j'])} J of idle energy.")
+    if summary["timing"] == "measured":
+        notes.append("Times were measured. Energy is modelled.")
+    if summary.get("assignments_held_fixed"):
+        notes.append(f"Assignments were held fixed, from {summary['learning_from']}. A new run might choose others.")
+    return notes
+
+
+def run_table(result: Result) -> str:
+    return "\n".join([aligned(run_rows(result)), *run_notes(result)])

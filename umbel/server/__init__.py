@@ -1,0 +1,1 @@
+"""The coordinator and its clock, aggregation, checkpoints, and the Flower strategy around them."""

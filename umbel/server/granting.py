@@ -1,0 +1,141 @@
+"""From a snapshot to the grants of one round: probes, the plan, its check and its allocation."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+
+from umbel.arrays import Array, stream
+from umbel.client.messages import Reply
+from umbel.errors import PlanError
+from umbel.radio.access import Link
+from umbel.radio.cell import Channel
+from umbel.results.rows import TaskRow
+from umbel.scenario import Scenario
+from umbel.server.air import Grant
+from umbel.server.roster import Roster
+from umbel.strategies import Allocator, Job, Probe, Snapshot, Strategy
+from umbel.strategies.check import check_allocation
+
+PROBE_BITS = 64
+"""A gradient norm and a loss, as two float32."""
+
+Prober = Callable[[list[TaskRow]], list[Reply]]
+
+
+@dataclass
+class Round:
+    """The tasks that were granted together, and that end in one aggregation."""
+
+    number: int
+    began_s: float
+    probes: list[TaskRow] = field(default_factory=list)
+    grants: list[Grant] = field(default_factory=list)
+    plan_wall_s: float = 0.0
+    deadline_s: float | None = None
+    slack: float | None = None
+    solved_bands: int = 0
+    failed_bands: int = 0
+
+    @property
+    def rows(self) -> list[TaskRow]:
+        return self.probes + [grant.final() for grant in self.grants]
+
+    @property
+    def end_s(self) -> float:
+        return max(row.end_s for row in self.rows)
+
+    @classmethod
+    def from_plain(cls, plain: dict[str, Any]) -> Self:
+        grants = [Grant(**grant | {"row": TaskRow(**grant["row"])}) for grant in plain["grants"]]
+        return cls(**plain | {"probes": [TaskRow(**row) for row in plain["probes"]], "grants": grants})
+
+
+@dataclass
+class Granting:
+    """The making of one round. `now_s` moves on with each probe."""
+
+    scenario: Scenario
+    link: Link
+    roster: Roster
+    channel: Channel
+    charge_left_j: Array
+    prober: Prober
+    round: Round
+
+    def __post_init__(self) -> None:
+        self.now_s = self.round.began_s
+
+    def probe(self, job: Job, devices: Array) -> Probe:
+        """Devices compute at top frequency, and each answers as if alone in the band, at top power."""
+        fleet, grants, began_s = self.roster.fleet, [], time.perf_counter()
+        for device in devices.tolist():
+            held, limits = int(job.samples[device]), (fleet.max_cpu_hz[device], fleet.max_power_w[device])
+            grant = self._grant(job, device, "probe", held, PROBE_BITS, *limits)
+            grant.row.interference_w = float(self.channel.interference_w.mean()) if self.link.blocks else 0.0
+            if self.scenario.charge_probes:
+                grant.charge(float(self.link.rate_bps(grant.row.power_w * grant.row.gain, grant.row.interference_w)))
+            else:
+                grant.row.cycles, grant.row.bits, grant.row.download_s = 0.0, 0, 0.0
+            grants.append(grant)
+        rows, answers = [grant.final() for grant in grants], np.full((2, len(grants)), np.nan)
+        asked = [place for place, row in enumerate(rows) if row.status == "ok"]
+        for place, reply in zip(asked, self.prober([rows[place] for place in asked]), strict=True):
+            finite = math.isfinite(reply.gradient_norm + reply.loss)
+            rows[place].status = "non-finite" if reply.status == "ok" and not finite else reply.status
+            if rows[place].status == "ok":
+                answers[:, place], rows[place].loss = (reply.gradient_norm, reply.loss), reply.loss
+        self.charge_left_j[devices] = np.maximum(self.charge_left_j[devices] - [row.energy_j for row in rows], 0)
+        self.now_s = max([self.now_s, *(row.end_s for row in rows)])
+        self.round.probes += rows
+        self.round.plan_wall_s -= time.perf_counter() - began_s
+        return Probe(*answers)
+
+    def plan(self, snapshot: Snapshot, strategy: Strategy, allocator: Allocator) -> Round:
+        began_s, blame = time.perf_counter(), f"strategy {self.scenario.strategy.name}"
+        try:
+            work = snapshot.work(strategy.plan(snapshot))
+            blame = f"allocator {self.scenario.allocator.name}"
+            allocation = check_allocation(snapshot, work, allocator.allocate(work))
+        except PlanError as error:
+            raise PlanError(f"{blame}, round {snapshot.round}: {error}") from None
+        round_, blocks = self.round, work.blocks(allocation)
+        round_.plan_wall_s += time.perf_counter() - began_s
+        round_.deadline_s, round_.slack = (None if v is None else float(v) for v in (work.deadline_s, work.slack))
+        round_.solved_bands, round_.failed_bands = int(allocation.solved_bands), int(allocation.failed_bands)
+        jobs, dropout = {job.index: job for job in snapshot.jobs}, self.scenario.devices.dropout
+        for task, device in enumerate(work.device.tolist()):
+            job, setting = jobs[work.job[task]], (allocation.cpu_hz[task], allocation.power_w[task])
+            grant = self._grant(job, device, "train", int(work.samples[task]), job.bits, *setting)
+            grant.band, grant.turn_s = int(work.band[task]), self.now_s + float(work.turn_s[task])
+            if self.link.blocks:
+                grant.row.block, grant.row.interference_w = (
+                    int(blocks[task]),
+                    float(self.channel.interference_w[blocks[task]]),
+                )
+            if dropout and stream(self.scenario.seed, "dropout", job.name, round_.number, device).random() < dropout:
+                grant.row.status = "dropout"
+            round_.grants.append(grant)
+        return round_
+
+    def _grant(self, job: Job, device: int, kind: str, samples: int, bits: int, cpu_hz: float, power_w: float) -> Grant:
+        place_m, cycles = complex(self.channel.position_m[device]), float(samples * job.cycles_per_sample[device])
+        has_model = self.scenario.charge_probes and any(
+            (row.job, row.device) == (job.name, device) for row in self.round.probes
+        )
+        row = TaskRow(
+            *(self.round.number, job.name, device, kind, "ok", samples, cycles, bits),
+            *(float(self.channel.gain[device]), float(cpu_hz), float(power_w), self.now_s),
+            download_s=0.0 if job.download_s and has_model else job.download_s,
+            x_m=place_m.real,
+            y_m=place_m.imag,
+            assigned_samples=samples,
+        )
+        timeout = self.now_s + (self.scenario.round_timeout_s or math.inf), "timeout"
+        stop = min(timeout, (self.roster.trace.next_s(False, self.round.began_s, device), "left"))
+        return Grant(
+            row, 0, 0.0, float(self.roster.fleet.capacitance[device]), *stop, float(self.charge_left_j[device])
+        )

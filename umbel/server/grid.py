@@ -1,0 +1,127 @@
+"""Talking to nodes through a Flower `Grid`, and doing so in a simulation."""
+
+import time
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import flwr.app as flower
+from flwr.app import Message, MessageType
+from flwr.serverapp import Grid
+
+from umbel.arrays import Array
+from umbel.client import wire
+from umbel.client.messages import Holding, Order, Reply, Setup
+from umbel.errors import RunError, revive
+from umbel.machine import cores
+from umbel.server.transport import Census, Transport
+
+RETRIES = 8
+NODES_WITHIN_S = 120
+
+
+class GridTransport(Transport):
+    """`execute` in the three steps that Flower's strategies have."""
+
+    engine = "flower"
+
+    def __init__(self, grid: Grid) -> None:
+        super().__init__()
+        self.grid = grid
+
+    @abstractmethod
+    def pack(self, setup: Setup, orders: Sequence[Order], states: Mapping[str, Array]) -> list[Message]: ...
+
+    @abstractmethod
+    def exchange(self, messages: list[Message]) -> list[Message]: ...
+
+    @abstractmethod
+    def unpack(self, replies: Iterable[Message]) -> list[Reply]: ...
+
+    def execute(self, setup: Setup, orders: Sequence[Order], states: Mapping[str, Array]) -> list[Reply]:
+        return self.unpack(self.exchange(self.pack(setup, orders, states)))
+
+    def _pull(self, ids: Iterable[str], interval_s: float, until_s: float) -> Iterator[Message]:
+        """Yield replies as they come. `Grid.send_and_receive` would sleep far longer between looks."""
+        waiting = set(ids)
+        while waiting and time.monotonic() < until_s:
+            time.sleep(interval_s)
+            for reply in self.grid.pull_messages(list(waiting)):
+                if reply.metadata.reply_to_message_id in waiting:
+                    waiting.remove(reply.metadata.reply_to_message_id)
+                    yield reply
+
+
+def request(setup: str, orders: Sequence[Order], arrays: Mapping[str, flower.Array], node: int, **more: Any) -> Message:
+    content = wire.pack({"setup": setup, "orders": list(map(vars, orders))}, {o.job: arrays[o.job] for o in orders})
+    return Message(content, node, MessageType.TRAIN if orders else MessageType.QUERY, **more)
+
+
+def wrapped(orders: Sequence[Order], states: Mapping[str, Array]) -> dict[str, flower.Array]:
+    return {job: wire.wrap(states[job]) for job in {order.job for order in orders}}
+
+
+class SimulatedNodes(GridTransport):
+    """Any node can be any device, so each wave is spread evenly over the nodes, one message each."""
+
+    def __init__(self, grid: Grid) -> None:
+        super().__init__(grid)
+        self._census: Census | None = None
+        self._orders: Sequence[Order] = ()
+
+    def _nodes(self) -> list[int]:
+        until_s = time.monotonic() + NODES_WITHIN_S
+        while not (nodes := sorted(self.grid.get_node_ids())):
+            if time.monotonic() > until_s:
+                raise RunError(f"Flower started no node within {NODES_WITHIN_S} s")
+            time.sleep(0.02)
+        self.workers = min(len(nodes), cores())
+        return nodes
+
+    def census(self, setup: Setup) -> Census:
+        if self._census is None:
+            nodes = self._nodes()[: self.workers]
+            replies = self.exchange([request(setup.model_dump_json(), (), {}, node) for node in nodes])
+            answers = [self._open(reply)[0] for reply in replies]
+            self._census = Census({name: Holding(**holding) for name, holding in answers[0]["holdings"].items()})
+        return self._census
+
+    def pack(self, setup: Setup, orders: Sequence[Order], states: Mapping[str, Array]) -> list[Message]:
+        self._orders, nodes = orders, self._nodes()[: len(orders)]
+        loads: dict[int, list[Order]] = {node: [] for node in nodes}
+        totals = dict.fromkeys(nodes, 0.0)
+        for order in sorted(orders, key=self.weight, reverse=True):
+            node = min(totals, key=totals.__getitem__)
+            loads[node].append(order)
+            totals[node] += self.weight(order)
+        text, arrays = setup.model_dump_json(), wrapped(orders, states)
+        return [request(text, load, arrays, node) for node, load in loads.items() if load]
+
+    def exchange(self, messages: list[Message]) -> list[Message]:
+        """Send again what a dead worker lost. Flower keeps that worker in its pool, so a retry goes out alone."""
+        replies = []
+        for message, reply in self._send(messages):
+            for _ in range(RETRIES):
+                if reply.has_error():
+                    again = Message(message.content, message.metadata.dst_node_id, message.metadata.message_type)
+                    reply = self._send([again])[0][1]
+            if reply.has_error():
+                raise RunError(f"the simulation's workers died, perhaps for lack of memory: {reply.error.reason[:300]}")
+            replies.append(reply)
+        return replies
+
+    def _send(self, messages: list[Message]) -> list[tuple[Message, Message]]:
+        sent = dict(zip(self.grid.push_messages(messages), messages, strict=True))
+        return [(sent[reply.metadata.reply_to_message_id], reply) for reply in self._pull(sent, 0.004, float("inf"))]
+
+    def unpack(self, replies: Iterable[Message]) -> list[Reply]:
+        unpacked = [reply for message in replies for reply in wire.unpack_replies(*self._open(message))]
+        self.learn(self._orders, unpacked)
+        return unpacked
+
+    @staticmethod
+    def _open(reply: Message) -> tuple[dict[str, Any], dict[str, Array]]:
+        fields, arrays = wire.unpack(reply.content)
+        if "error" in fields:
+            raise revive(fields)
+        return fields, arrays

@@ -1,0 +1,132 @@
+"""A job on the server: its global model, its aggregation and its test data."""
+
+from concurrent.futures import Executor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+
+from umbel.arrays import Array, stream
+from umbel.client.messages import Holding, Reply, Setup
+from umbel.client.shards import own_archive
+from umbel.errors import InputError, about, explain
+from umbel.files import write
+from umbel.jobs.data import Samples
+from umbel.jobs.encodings import Codec
+from umbel.jobs.evaluation import evaluate
+from umbel.jobs.models import training_cycles
+from umbel.jobs.network import Network, choose_hardware
+from umbel.jobs.sources import open_source
+from umbel.jobs.training import Trainer
+from umbel.results.rows import Score
+from umbel.scenario import Job
+from umbel.server.aggregation import Aggregation, completed
+from umbel.server.progress import Profile
+
+SIGNATURE_ENTRIES = 1024
+
+
+class Learner:
+    """Building one tries the job's model, loss and metric on test samples, so a mistake shows before the run."""
+
+    def __init__(self, setup: Setup, job: Job, holding: Holding | None, pool: Executor) -> None:
+        self._pool, scenario = pool, setup.scenario
+        with about(f"jobs.{job.name}.dataset"):
+            source = own_archive(job, setup.data_dir) if setup.deployed else None
+            self._test = Samples.of(
+                source or open_source(job, setup.data_dir, scenario.devices.count, True), "test", job
+            )
+            if holding and holding.shape != self._test.shape:
+                raise InputError(f"training inputs have the shape {holding.shape}, and test inputs {self._test.shape}")
+        if (job.test_samples or 0) > len(self._test.y):
+            raise InputError(f"jobs.{job.name}.test_samples: the data has only {len(self._test.y)}")
+        order = stream(0, "test").permutation(len(self._test.y))
+        self._deciding, self._holdout = map(np.sort, np.split(order, [job.test_samples or len(order)]))
+        self.spec = self._test.spec(job, holding.outputs if holding else 1)
+        with about(f"jobs.{job.name}.model"):
+            try:
+                self.job = self._fit(job, scenario.seed, choose_hardware(scenario))
+            except InputError:
+                raise
+            except Exception as error:
+                raise InputError(f"it fails on inputs of shape {self.spec.shape}:\n{explain(error)}") from error
+        self.codec = Codec(job.upload, self._network.layout)
+        self._aggregation = Aggregation(job.aggregator, self._network.layout)
+        self.memory_round = np.zeros(scenario.devices.count, dtype=int)
+
+    def _fit(self, job: Job, seed: int, hardware: torch.device) -> Job:
+        """Build the model, take a trial step, and return the job with what depends on the model filled in."""
+        self._network = network = Network(job, self.spec, seed, hardware)
+        self.state = network.state()
+
+        def fetch(places: Array) -> tuple[torch.Tensor, torch.Tensor]:
+            rows = places % len(self._test.y)
+            return network.inputs(torch.from_numpy(self._test.x[rows])), torch.from_numpy(self._test.y[rows]).to(
+                hardware
+            )
+
+        try:
+            Trainer(network).train(fetch, 2, 2, job.learning_rate, stream(seed, "trial"))
+        except RuntimeError:
+            if job.channels_last and len(self.spec.shape) == 3:  # Tensor.view, for one, refuses that order.
+                return self._fit(job.model_copy(update={"channels_last": False}), seed, hardware)
+            raise
+        network.load(self.state)
+        self._score(self._deciding[:32])
+        cycles = job.cycles_per_sample or training_cycles(network.model, fetch(np.arange(1))[0])
+        return job.model_copy(update={"cycles_per_sample": cycles, "aggregator": completed(job.aggregator)})
+
+    @property
+    def hardware(self) -> str:
+        return torch.cuda.get_device_name() if self._network.flat.is_cuda else "cpu"
+
+    def profile(self) -> Profile:
+        return Profile(8 * self.codec.bytes, 8 * self.state.size, self._score(self._deciding))
+
+    def describe_test_data(self) -> dict[str, Any]:
+        return {"test_samples": len(self._deciding), "test_sha256": self._test.digest}
+
+    def take(self, reply: Reply, samples: int) -> tuple[str, Array]:
+        """Add an update to the round if it is sound. Return its status and its signature."""
+        layout = self.codec.layout
+        try:
+            parameters = self.codec.decode(reply.payload)
+        except ValueError:
+            return "misshapen", np.empty(0)
+        integers, statistics = layout.buffers(reply.payload)
+        if not all(
+            np.isfinite(part).all() for part in (parameters, statistics, [reply.loss, reply.loss_drop, reply.loss_rms])
+        ):
+            return "non-finite", np.empty(0)
+        self._aggregation.add(integers, statistics, parameters, samples)
+        self.memory_round[reply.device] = reply.round
+        return "ok", parameters[-layout.last_tensor :][-SIGNATURE_ENTRIES:].astype(float)
+
+    def end_round(self) -> Score | None:
+        """Apply the round's updates and test the result. Return None if the model did not change."""
+        if (state := self._aggregation.apply(self.state)) is None:
+            return None
+        self.state = state
+        self._network.load(state)
+        return self._score(self._deciding)
+
+    def _score(self, which: Array) -> Score:
+        return Score(*evaluate(self._network, self._test, which, self._pool))
+
+    def holdout_accuracy(self) -> float | None:
+        return self._score(self._holdout).accuracy if len(self._holdout) else None
+
+    def save(self, file: Path) -> None:
+        tensors = {name: tensor.cpu().contiguous().clone() for name, tensor in self._network.model.state_dict().items()}
+        write(file, safetensors.torch.save(tensors))
+
+    def get_state(self) -> dict[str, Any]:
+        moments, steps = self._aggregation.moments, self._aggregation.steps
+        return {"state": self.state, "moments": moments, "steps": steps, "memory_round": self.memory_round}
+
+    def set_state(self, saved: dict[str, Any]) -> None:
+        self.state, self.memory_round = saved["state"], saved["memory_round"]
+        self._aggregation.moments, self._aggregation.steps = saved["moments"], saved["steps"]
+        self._network.load(self.state)

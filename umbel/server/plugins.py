@@ -1,0 +1,21 @@
+"""A scenario's strategy and allocator."""
+
+from umbel.errors import InputError
+from umbel.scenario import Plugin, Scenario
+from umbel.strategies import Allocator, Strategy, registry
+
+
+def with_plugin_defaults(scenario: Scenario) -> Scenario:
+    """Check the plug-ins, and fill in their parameters. Real hosts run flat out, so measured timing takes `max`."""
+    strategy, allocator = (registry.completed(kind, getattr(scenario, kind)) for kind in ("strategy", "allocator"))
+    if scenario.timing == "measured":
+        if registry.find_class("strategy", strategy.name).asynchronous or scenario.round_timeout_s:
+            raise InputError(
+                "timing: measured rounds are in step, and their limit is reply_timeout_s, not round_timeout_s"
+            )
+        allocator = Plugin(name="max")
+    return scenario.model_copy(update={"strategy": strategy, "allocator": allocator})
+
+
+def build_plugins(scenario: Scenario) -> tuple[Strategy, Allocator]:
+    return registry.build("strategy", scenario.strategy), registry.build("allocator", scenario.allocator)
