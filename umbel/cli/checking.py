@@ -1,0 +1,56 @@
+"""`umbel check`."""
+
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from umbel.client.messages import Reply, Setup
+from umbel.engines.run import prepare
+from umbel.errors import about
+from umbel.inputs.scenario_file import DEFAULT, load_scenario
+from umbel.results.rows import TaskRow
+from umbel.results.text import aligned, number
+
+
+def describe(source: str | None, settings: dict[str, Any], data_dir: Path) -> str:
+    """Return each job's data and model, and the cost of the round that the scenario's strategy would plan first."""
+    setup = Setup(scenario=load_scenario(source or DEFAULT, settings), data_dir=data_dir.resolve())
+    with about(source or DEFAULT), ExitStack() as stack:
+        experiment = prepare(setup, stack)
+        first = experiment.coordinator(_equal_answers).next_round()
+    scenario, tasks = experiment.scenario, first.rows if first else []
+    rows = [
+        ["job", "samples", "per device (min, median, max)", "empty", "parameters", "upload (bits)", "cycles per sample"]
+    ]
+    costs = [["first round", "devices", "time (s)", "energy (J)"]]
+    for name, learner in experiment.learners.items():
+        held, own = experiment.roster.samples[name], [task for task in tasks if task.job == name]
+        spread = f"{held.min():,}, {np.median(held):,.0f}, {held.max():,}"
+        sizes = learner.codec.layout.parameters, 8 * learner.codec.bytes, round(learner.job.cycles_per_sample or 0)
+        rows.append([name, f"{held.sum():,}", spread, str((held == 0).sum()), *(f"{size:,}" for size in sizes)])
+        costs.append([name, *_cost(own, first.began_s if first else 0.0)])
+    costs.append(["all", *_cost(tasks, first.began_s if first else 0.0)])
+    fleet = experiment.roster.fleet
+    low_ghz, high_ghz = fleet.max_cpu_hz.min() / 1e9, fleet.max_cpu_hz.max() / 1e9
+    cell = (
+        f"{len(fleet)} devices, top frequency {low_ghz:.3g} to {high_ghz:.3g} GHz, "
+        f"top power {fleet.max_power_w.min():.3g} to {fleet.max_power_w.max():.3g} W; "
+        f"{scenario.radio.access} on {scenario.radio.bandwidth_hz / 1e6:g} MHz"
+    )
+    return "\n\n".join([f"{source or DEFAULT} is valid.\n{cell}", aligned(rows), aligned(costs)])
+
+
+def _equal_answers(rows: list[TaskRow]) -> list[Reply]:
+    """Answer a probe without computing anything."""
+    return [Reply(row.job, row.round, row.device, loss=1.0, gradient_norm=1.0) for row in rows]
+
+
+def _cost(tasks: list[TaskRow], began_s: float) -> list[str]:
+    time_s = max(task.end_s for task in tasks) - began_s if tasks else None
+    return [
+        str(sum(task.kind == "train" for task in tasks)),
+        number(time_s),
+        number(sum(task.energy_j for task in tasks)),
+    ]

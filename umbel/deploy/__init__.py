@@ -1,0 +1,1 @@
+"""Setting up separate hosts: their folders, keys, data and services."""

@@ -1,0 +1,56 @@
+"""The Flower engine: `flwr run` on a SuperLink of its own, or on a deployment's."""
+
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from umbel.client.messages import Setup
+from umbel.engines.supervisor import scratch_folder, supervise
+from umbel.environment import private_environment
+from umbel.machine import gpu_share, uses_gpu
+
+RUN_CONFIG = {
+    **dict.fromkeys(("scenario", "strategy", "allocator", "set", "out", "data-dir", "project-dir"), ""),
+    "seed": -1,
+    "resume": False,
+}
+
+
+def app_manifest(name: str, config: dict[str, Any]) -> str:
+    """Return the `pyproject.toml` of a Flower app that runs the installed umbel."""
+    components = {"serverapp": "umbel.server.app:app", "clientapp": "umbel.client.app:app"}
+    project = {"name": name, "version": "1.0.0", "description": "An umbel experiment", "license": "Apache-2.0"}
+    app = {"publisher": "umbel", "components": components, "config": RUN_CONFIG | config}
+    return tomli_w.dumps({"project": project | {"dependencies": []}, "tool": {"flwr": {"app": app}}})
+
+
+def run_simulated(
+    setup: Setup, out: Path, resume: bool, workers: int, nodes: int | None, ray_address: str | None
+) -> None:
+    threads = setup.scenario.threads
+    federation: dict[str, float] = {"num-supernodes": nodes or workers, "client-resources-num-cpus": threads}
+    if not ray_address:
+        federation["init-args-num-cpus"] = workers * threads
+    if uses_gpu(setup.scenario):
+        federation["client-resources-num-gpus"] = gpu_share(workers)
+    sizes = " ".join(f"{key}={value}" for key, value in federation.items())
+    with scratch_folder() as scratch:
+        command = [*_command(setup, out, resume, scratch), "--federation-config", sizes]
+        supervise(command, scratch, private_environment(scratch, ray_address))
+
+
+def run_deployed(setup: Setup, out: Path, resume: bool, link: str, state_dir: Path) -> None:
+    """Submit to a deployment's SuperLink on this machine. If this process ends, the run goes on."""
+    with scratch_folder(state_dir) as scratch:
+        supervise(_command(setup, out, resume, scratch), scratch, private_environment(scratch, link=link))
+
+
+def _command(setup: Setup, out: Path, resume: bool, scratch: Path) -> list[str]:
+    app, scenario = scratch / "app", scratch / "scenario.toml"
+    app.mkdir()
+    scenario.write_text(tomli_w.dumps(setup.scenario.plain()), encoding="utf-8")
+    paths = {"scenario": scenario, "out": out, "data-dir": setup.data_dir, "relay-dir": scratch}
+    config = {key: str(path) for key, path in paths.items()} | {"resume": resume}
+    (app / "pyproject.toml").write_text(app_manifest("umbel-run", config), encoding="utf-8")
+    return ["flwr", "run", str(app), "--stream"]

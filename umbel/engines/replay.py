@@ -1,0 +1,132 @@
+"""Costing a finished run's learning again, under another radio, fleet or allocator, without training."""
+
+import math
+import shutil
+import time
+from collections import defaultdict
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from umbel.client.messages import Reply
+from umbel.errors import InputError, PlanError
+from umbel.inputs.fleet_file import file_digests, load_fleet, load_trace
+from umbel.results.folder import RunFolder
+from umbel.results.reading import Result, Table
+from umbel.results.rows import RoundRow, Score, TaskRow
+from umbel.scenario import Scenario
+from umbel.server.coordinator import Coordinator
+from umbel.server.progress import Profile
+from umbel.server.roster import Roster
+from umbel.strategies import Plan, Snapshot, Strategy, Task, registry
+
+Record = dict[str, Any]
+
+
+class LearningChangedError(InputError):
+    """The new run would not train what the old one did."""
+
+
+class Recording(Strategy):
+    """A finished run's ledger, as a strategy that assigns what was assigned then."""
+
+    def __init__(self, source: Result) -> None:
+        self.asynchronous = source.summary["asynchronous"]  # type: ignore[misc]
+        numbers = {name: number for number, name in enumerate(source.fleet["device"].tolist())}
+        self.rounds = {(row["job"], row["round"]): row for row in _records(source.rounds)}
+        self.tasks: dict[tuple[str, int, str], dict[int, Record]] = defaultdict(dict)
+        for task in _records(source.tasks):
+            self.tasks[task["job"], task["round"], task["kind"]][numbers[task["device"]]] = task
+
+    def plan(self, snapshot: Snapshot) -> Plan:
+        tasks, limits = [], {}
+        for job in snapshot.jobs:
+            if probed := self.tasks[job.name, snapshot.round, "probe"]:
+                snapshot.probe(job, probed)
+            for device, task in self.tasks[job.name, snapshot.round, "train"].items():
+                tasks.append(Task(job, device, task["assigned_samples"]))
+                limits = {key: self.rounds[job.name, snapshot.round][key] for key in ("deadline_s", "slack")}
+        return Plan(tasks, **limits)
+
+    def answer(self, rows: list[TaskRow]) -> list[Reply]:
+        found = [self.tasks[row.job, row.round, "probe"].get(row.device, {}) for row in rows]
+        answers = ((task.get("status", "ok"), task.get("loss") or 0.0) for task in found)
+        return [
+            Reply(r.job, r.round, r.device, *answer, gradient_norm=0.0) for r, answer in zip(rows, answers, strict=True)
+        ]
+
+    def fill(self, rows: list[TaskRow]) -> dict[str, Score]:
+        """Give a round's training tasks their recorded outcomes, and return the recorded scores."""
+        scores = {}
+        for job in dict.fromkeys(row.job for row in rows):
+            own = {row.device: row for row in rows if row.job == job}
+            number = rows[0].round
+            recorded = self.tasks[job, number, "train"]
+            before = {device: task["assigned_samples"] for device, task in recorded.items()}
+            if before != {device: row.assigned_samples for device, row in own.items()}:
+                raise LearningChangedError(f"round {number} of {job} would have other tasks")
+            for device, row in own.items():
+                status = recorded[device]["status"]
+                if (row.status == "ok") == (status in ("dropout", "timeout", "left", "battery")):
+                    raise LearningChangedError(
+                        f"in round {number}, a task of {job} would be {row.status}, not {status}"
+                    )
+                if row.status == "ok":
+                    row.status, row.loss, row.loss_drop = (
+                        status,
+                        recorded[device]["loss"],
+                        recorded[device]["loss_drop"],
+                    )
+            scores[job] = _score(self.rounds[job, number])
+        return scores
+
+
+def replay(source: Result, scenario: Scenario, out: Path, hold: bool) -> None:
+    """Write the run that `scenario` gives with the learning of `source`.
+
+    With `hold` the assignments are those of `source`. Without, the scenario's own strategy plans, and must choose them.
+    """
+    began_s, recording, fleet = time.monotonic(), Recording(source), load_fleet(scenario)
+    samples = {name: np.array(job["samples"]) for name, job in source.jobs.items()}
+    profiles = {
+        name: Profile(j["update_bits"], j["model_bits"], _score(j["initial"])) for name, j in source.jobs.items()
+    }
+    roster = Roster(fleet, load_trace(scenario, fleet), samples, np.ones(len(fleet), dtype=bool))
+    strategy = recording if hold else registry.build("strategy", scenario.strategy)
+    coordinator = Coordinator(
+        scenario, profiles, roster, strategy, registry.build("allocator", scenario.allocator), recording.answer
+    )
+    tasks: list[TaskRow] = []
+    rounds: list[RoundRow] = []
+    try:
+        while round_ := coordinator.next_round():
+            scores = recording.fill([grant.final() for grant in round_.grants])
+            rounds += coordinator.close(round_, scores, {})
+            tasks += round_.rows
+    except PlanError as error:
+        raise LearningChangedError(f"the assignments no longer fit: {error}") from None
+    summary = coordinator.summary()
+    if any(job["rounds"] != source.jobs[name]["rounds"] for name, job in summary["jobs"].items()):
+        raise LearningChangedError("the run would end after other rounds")
+    summary["jobs"] = {name: source.jobs[name] | job for name, job in summary["jobs"].items()}
+    summary["data"] = source.summary["data"] | {"files": file_digests(scenario)}
+    summary |= {"learning_from": str(source.path), "assignments_held_fixed": hold, "wall_s": time.monotonic() - began_s}
+    with ExitStack() as stack:
+        folder = RunFolder(out, stack)
+        folder.write_scenario(scenario)
+        folder.write_fleet(fleet)
+        folder.open_ledgers({})
+        folder.append(tasks, rounds, fleet.names)
+        shutil.copytree(source.path / "models", out / "models")
+        folder.write_summary(source.summary | summary)
+
+
+def _records(table: Table) -> list[Record]:
+    columns = ([None if value != value else value for value in column.tolist()] for column in table.values())
+    return [dict(zip(table, row, strict=True)) for row in zip(*columns, strict=True)]
+
+
+def _score(record: Record) -> Score:
+    return Score(record["accuracy"], *(math.nan if record[key] is None else record[key] for key in ("loss", "metric")))

@@ -1,0 +1,104 @@
+"""Running one scenario: what `umbel run` and `umbel.run` share."""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from umbel.client.host import Host
+from umbel.client.messages import Setup
+from umbel.deploy.folders import Server
+from umbel.engines.direct import run_direct
+from umbel.engines.flower import run_deployed, run_simulated
+from umbel.errors import InputError, about, suggest
+from umbel.inputs.scenario_file import DEFAULT, Source, gather, label, load_scenario
+from umbel.machine import fitting_workers
+from umbel.results.folder import check_unused, fresh_path, lock
+from umbel.results.reading import Result, load
+from umbel.scenario import Scenario
+from umbel.server.transport import Census
+
+if TYPE_CHECKING:
+    from umbel.server.experiment import Experiment
+
+ENGINES = ("flower", "direct")
+
+
+def run(
+    scenario: Source | None = None,
+    *,
+    strategy: str | type | None = None,
+    allocator: str | type | None = None,
+    seed: int | None = None,
+    settings: Mapping[str, Any] | None = None,
+    engine: str = "direct",
+    data_dir: str | Path = "data",
+    out: str | Path | None = None,
+    resume: bool = False,
+    workers: int | None = None,
+    nodes: int | None = None,
+    ray_address: str | None = None,
+    deployment: str | Path | None = None,
+    report: bool = True,
+    on_start: Callable[[Path, Scenario], None] | None = None,
+) -> Result:
+    """Run a scenario (a file, a built-in name or a dict) and return its results.
+
+    The arguments are those of `umbel run`, with `settings` for `--set`. A strategy or allocator may also be a class.
+    `on_start` is told the run folder. Raises `InputError` before anything is written, or else what stopped the run.
+    """
+    if engine not in ENGINES:
+        raise InputError(f"engine: {engine!r} is not known. {suggest(engine, ENGINES)}")
+    if engine == "direct" and (nodes or ray_address or deployment):
+        raise InputError("nodes, a Ray address and a deployment belong to the flower engine")
+    if resume and out is None:
+        raise InputError("to resume, name the run's folder with --out")
+    source = scenario or (Path(out or "", "scenario.toml") if resume else DEFAULT)
+    loaded = load_scenario(source, gather(_reference(strategy), _reference(allocator), seed, settings))
+    server = Server.open(Path(deployment)) if deployment else None
+    setup = Setup(scenario=loaded, data_dir=Path(data_dir).expanduser().resolve(), deployed=bool(server))
+    workers = workers or min(fitting_workers(loaded), sum(job.max_devices for job in loaded.jobs), loaded.devices.count)
+    with ExitStack() as stack:
+        if out is None:
+            folder = fresh_path(Path("runs").resolve(), label(source))
+            stack.callback(_remove_if_empty, folder)
+        else:
+            folder = Path(out).expanduser().resolve()
+            if not resume:
+                check_unused(folder)
+        if on_start:
+            on_start(folder, loaded)
+        with about(label(source)):
+            if engine == "direct":
+                run_direct(setup, folder, resume, workers)
+            else:
+                with ExitStack() as trial:
+                    setup = prepare(setup, trial).setup
+                    lock(folder, trial)
+                stack.callback(_remove_if_empty, folder)
+                if server:
+                    run_deployed(setup, folder, resume, server.link_address, server.path / "state")
+                else:
+                    run_simulated(setup, folder, resume, workers, nodes, ray_address)
+    if report:
+        from umbel.results.report import write_report
+
+        write_report(folder)
+    return load(folder)
+
+
+def prepare(setup: Setup, stack: ExitStack) -> "Experiment":
+    """Open and try everything that a scenario names, without training or writing results."""
+    census = Census({} if setup.deployed else Host().join(setup, make=True))
+    from umbel.server.experiment import Experiment  # Bad data is reported without waiting for PyTorch.
+
+    return Experiment(setup, census, stack)
+
+
+def _reference(plugin: str | type | None) -> str | None:
+    return f"{plugin.__module__}:{plugin.__qualname__}" if isinstance(plugin, type) else plugin
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
