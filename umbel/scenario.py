@@ -310,6 +310,8 @@ class Training(Table):
     """Whether inputs are standardised per channel."""
     channels_last: bool = True
     """Keep images in the faster channels-last order. Turned off for a model that cannot take it."""
+    fold_pooling: bool = True
+    """On the CPU, merge a convolution of up to 8 channels with its pooling. Turned off if that changes a model."""
     train_samples: Count | None = None
     """Use this many training samples, drawn by the seed. All if left out."""
     test_samples: Count | None = None

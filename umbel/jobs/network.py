@@ -14,6 +14,7 @@ from umbel.errors import InputError, suggest
 from umbel.inputs.code import find, is_reference
 from umbel.jobs.data import Spec
 from umbel.jobs.encodings import Layout
+from umbel.jobs.folding import fold_pooling
 from umbel.jobs.models import build_model
 from umbel.scenario import Job, Scenario
 
@@ -49,6 +50,8 @@ class Network:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(int(stream(seed, "weights", job.name).integers(2**63)))
             self.model = build_model(job.model, spec.shape, spec.outputs).float().to(hardware)
+        if job.fold_pooling and hardware.type == "cpu":
+            fold_pooling(self.model)
         self.parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         if not self.parameters:
             raise InputError(f"{job.model} has no parameter to train")

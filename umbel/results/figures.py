@@ -18,6 +18,16 @@ Runs = Mapping[str, list[Result]]
 TIMELINE_ROUNDS = 8
 MOST_NAMED_DEVICES = 40
 MOST_VECTOR_MARKS = 1500
+STYLE = {
+    "font.size": 8.5,
+    "axes.titlesize": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "lines.linewidth": 1.2,
+    "text.parse_math": False,
+    "svg.fonttype": "none",
+    "pdf.fonttype": 42,
+}
 _PALETTE = [*colormaps["tab10"](range(10)), *colormaps["tab20"](range(1, 20, 2))]
 
 

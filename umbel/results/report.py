@@ -9,20 +9,10 @@ from markupsafe import Markup
 
 from umbel.files import replacing, write
 from umbel.results.comparison import INDEX, METHOD, Comparison
-from umbel.results.figures import FIGURES, Runs
+from umbel.results.figures import FIGURES, STYLE, Runs
 from umbel.results.reading import load
 from umbel.results.text import run_notes, run_rows
 
-_STYLE = {
-    "font.size": 8.5,
-    "axes.titlesize": 9,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "lines.linewidth": 1.2,
-    "text.parse_math": False,
-    "svg.fonttype": "none",
-    "pdf.fonttype": 42,
-}
 _PAGE = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -66,7 +56,7 @@ def write_report(path: Path, pdf: bool = False) -> Path:
         runs, rows, notes = {label: [result]}, run_rows(result), run_notes(result)
         title = f"{label}, seed {result.summary['seed']}"
     figures = []
-    with matplotlib.rc_context(_STYLE):
+    with matplotlib.rc_context(STYLE):
         for name, (heading, draw) in FIGURES.items() if runs else ():
             figure, svg = draw(runs), io.StringIO()
             figure.savefig(svg, format="svg", dpi=150, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))

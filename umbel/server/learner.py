@@ -1,6 +1,7 @@
 """A job on the server: its global model, its aggregation and its test data."""
 
 from concurrent.futures import Executor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from umbel.files import write
 from umbel.jobs.data import Samples
 from umbel.jobs.encodings import Codec
 from umbel.jobs.evaluation import evaluate
+from umbel.jobs.folding import foldable
 from umbel.jobs.models import training_cycles
 from umbel.jobs.network import Network, choose_hardware
 from umbel.jobs.sources import open_source
@@ -58,25 +60,34 @@ class Learner:
 
     def _fit(self, job: Job, seed: int, hardware: torch.device) -> Job:
         """Build the model, take a trial step, and return the job with what depends on the model filled in."""
-        self._network = network = Network(job, self.spec, seed, hardware)
-        self.state = network.state()
+        written = Network(job.model_copy(update={"fold_pooling": False}), self.spec, seed, hardware)
 
         def fetch(places: Array) -> tuple[torch.Tensor, torch.Tensor]:
-            rows = places % len(self._test.y)
-            return network.inputs(torch.from_numpy(self._test.x[rows])), torch.from_numpy(self._test.y[rows]).to(
-                hardware
-            )
+            x, y = (torch.from_numpy(part[places % len(part)]) for part in (self._test.x, self._test.y))
+            return written.inputs(x), y.to(hardware)
 
+        self._network, self.state = written, written.state()
         try:
-            Trainer(network).train(fetch, 2, 2, job.learning_rate, stream(seed, "trial"))
+            Trainer(written).train(fetch, 2, 2, job.learning_rate, stream(seed, "trial"))
         except RuntimeError:
             if job.channels_last and len(self.spec.shape) == 3:  # Tensor.view, for one, refuses that order.
                 return self._fit(job.model_copy(update={"channels_last": False}), seed, hardware)
             raise
-        network.load(self.state)
+        written.load(self.state)
+        x = fetch(np.arange(2))[0]
+        cycles = job.cycles_per_sample or training_cycles(written.model, x[:1])
+        if job.fold_pooling and foldable(written.model):
+            job = job.model_copy(update={"fold_pooling": self._try_folding(Network(job, self.spec, seed, hardware), x)})
         self._score(self._deciding[:32])
-        cycles = job.cycles_per_sample or training_cycles(network.model, fetch(np.arange(1))[0])
         return job.model_copy(update={"cycles_per_sample": cycles, "aggregator": completed(job.aggregator)})
+
+    def _try_folding(self, folded: Network, x: torch.Tensor) -> bool:
+        """Take the folded model if it computes the same. One that reaches into its own blocks may not."""
+        with suppress(RuntimeError, AttributeError), torch.no_grad():
+            if torch.allclose(folded.model.eval()(x), self._network.model.eval()(x), rtol=1e-3, atol=1e-5):
+                self._network = folded
+                return True
+        return False
 
     @property
     def hardware(self) -> str:

@@ -1,0 +1,111 @@
+"""How many devices and steps each job gets, and how long a round lasts, if all jobs are to end together cheaply."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from umbel.arrays import Array
+from umbel.strategies import Job, Snapshot
+
+DRIFT_STEPS = 80
+"""Local steps after which a further one is worth half of the first."""
+DEVICE_NOISE = 1.0
+SAMPLE_NOISE = 20
+"""A step on K devices with batches of b is worth 1 / (1 + (DEVICE_NOISE + SAMPLE_NOISE / b) / K)."""
+FAST_QUANTILE = 0.6
+WEAK_QUANTILE = 0.3
+
+
+def worth(steps: Array | float, batch: Array | float, count: Array | float, noise: float = 1.0) -> Array:
+    """Return a round's progress, in steps of noiseless gradient descent."""
+    return np.asarray(steps / (1 + steps / DRIFT_STEPS) / (1 + noise * (DEVICE_NOISE + SAMPLE_NOISE / batch) / count))
+
+
+def upload_s(snapshot: Snapshot, job: Job, received_w: Array) -> Array:
+    """Estimate how long the uploads of each row of devices take together, from their power at the base station."""
+    link, count = snapshot.link, received_w.shape[-1]
+    received_w = np.sort(received_w, axis=-1)
+    if link.blocks:  # The weakest takes the quietest of the job's share of the blocks.
+        quiet_w = np.sort(snapshot.block_interference_w[snapshot.free_blocks])
+        places = np.minimum(np.arange(count) * len(snapshot.jobs) + len(snapshot.jobs) // 2, len(quiet_w) - 1)
+        return (job.bits / link.rate_bps(received_w, quiet_w[places])).max(axis=-1)
+    bits = sum(other.bits for other in snapshot.jobs) if link.shared else job.bits
+    if link.access == "tdma":
+        return (bits / link.rate_bps(received_w)).sum(axis=-1)
+    if link.access == "fdma":
+        return (job.bits / link.rate_bps(received_w, sharers=count * bits / job.bits)).max(axis=-1)
+    return (np.arange(1, count + 1) * bits / link.rate_bps(received_w.cumsum(axis=-1))).max(axis=-1)
+
+
+@dataclass(frozen=True)
+class Options:
+    """Ways to serve one job for a round, on typical devices. Each array has an entry per way."""
+
+    count: Array
+    steps: Array
+    batch: Array
+    progress: Array
+    cycles: Array
+    upload_s: Array
+    upload_j: Array
+    fixed_s: float
+    capacitance: float
+    cpu_hz: tuple[float, float]
+
+    @classmethod
+    def of(cls, snapshot: Snapshot, job: Job, able: Array, noise: float, fewest: int) -> "Options":
+        fleet, held = snapshot.fleet, float(np.median(job.samples[able]))
+        batch = min(job.batch_size or held, held)
+        ordinary = max(job.local_epochs * held / batch, 1)
+        steps = np.unique(np.rint(np.geomspace(1, max(3 * ordinary, DRIFT_STEPS), 20)))
+        smaller = np.rint(batch / 2 ** np.arange(1, np.log2(max(batch / 16, 1))))  # A single step may take fewer samples.
+        steps, batches = np.append(steps, np.ones(len(smaller))), np.append(np.full(len(steps), batch), smaller)
+        most = min(job.budget, len(able))
+        counts = np.unique(np.rint(np.geomspace(min(fewest, most), most, 12))).astype(int)
+        ladder_w = np.sort((fleet.max_power_w * snapshot.gain)[able])
+        ranks = (WEAK_QUANTILE + (1 - WEAK_QUANTILE) * (np.arange(count) + 0.5) / count for count in counts)
+        times_s = np.array([upload_s(snapshot, job, ladder_w[(rank * len(able)).astype(int)]) for rank in ranks])
+        row, column = (index.ravel() for index in np.indices((len(counts), len(steps))))
+        senders = 1 if snapshot.link.access == "tdma" else counts[row]
+        return cls(
+            count=counts[row],
+            steps=steps[column],
+            batch=batches[column],
+            progress=worth(steps[column], batches[column], counts[row], noise),
+            cycles=(steps * batches)[column] * float(np.median(job.cycles_per_sample[able])),
+            upload_s=times_s[row],
+            upload_j=senders * times_s[row] * float(fleet.max_power_w[able].mean()) / 2,
+            fixed_s=job.download_s,
+            capacitance=float(np.median(fleet.capacitance[able])),
+            cpu_hz=(float(fleet.min_cpu_hz[able].mean()), float(np.quantile(fleet.max_cpu_hz[able], FAST_QUANTILE))),
+        )
+
+    @property
+    def least_s(self) -> Array:
+        return self.fixed_s + self.upload_s + self.cycles / self.cpu_hz[1]
+
+    def energy_j(self, round_s: Array) -> Array:
+        """Return the energy of each way (columns) in rounds of each length (rows). Infinite where it does not fit."""
+        compute_s = np.maximum(round_s[:, None] - self.fixed_s - self.upload_s, 1e-30)
+        cpu_hz = np.maximum(self.cycles / compute_s, self.cpu_hz[0])
+        energy_j = self.count * self.capacitance * self.cycles * cpu_hz**2 + self.upload_j
+        return np.where(round_s[:, None] >= self.least_s, energy_j, np.inf)
+
+
+def look_ahead(
+    options: list[Options], remaining: list[float], rounds_left: list[float], price_w: float
+) -> tuple[float, list[int]]:
+    """Return the round length and each job's way that minimise energy + `price_w` × time until the last job ends."""
+    needs = [left / ways.progress for ways, left in zip(options, remaining, strict=True)]
+    shortest_s, longest_s = (max(pick(ways.least_s) for ways in options) for pick in (np.min, np.max))
+    round_s = np.geomspace(shortest_s * 1.001, longest_s * 4, 96)
+    horizon = np.geomspace(max(need.min() for need in needs) * 1.001, max(need.max() for need in needs) * 1.002, 64)
+    total_j, tables = price_w * round_s[:, None] * horizon, []
+    for ways, need, limit in zip(options, needs, rounds_left, strict=True):
+        order = np.argsort(need, kind="stable")
+        spent_j = (ways.energy_j(round_s) * need)[:, order]
+        fitting = np.searchsorted(need[order], np.minimum(horizon, max(limit, need.min())), side="right")
+        total_j = total_j + np.minimum.accumulate(spent_j, axis=1)[:, fitting - 1]
+        tables.append((order, spent_j, fitting))
+    row, column = np.unravel_index(np.argmin(total_j), total_j.shape)
+    return float(round_s[row]), [int(order[spent_j[row, : fitting[column]].argmin()]) for order, spent_j, fitting in tables]
