@@ -55,7 +55,10 @@ def paper1(grid: Grid, save: Callable[[Figure, str], None]) -> None:
     for job in jobs:
         spent_j = [sum(run.jobs[job]["energy_j"] for run in side) / len(side) for side in (flat, ours)]
         rows.append([job, *map(number, spent_j), f"{100 * (spent_j[1] / spent_j[0] - 1):+.1f}%"])
-    bands = [sum(run.summary["allocator_bands"][key] for group in runs.values() for run in group) for key in ("failed", "solved")]
+    bands = [
+        sum(run.summary["allocator_bands"][key] for group in runs.values() for run in group)
+        for key in ("failed", "solved")
+    ]
     print("Fig. 5", markdown(rows), "The solver failed on {} of {} bands.\n".format(*bands), sep="\n\n")
     figure = Figure(figsize=(10, 2.6), layout="constrained")
     for axis, job in zip(figure.subplots(1, len(jobs)), jobs, strict=True):
@@ -78,7 +81,10 @@ def access_by_budget(grid: Grid, save: Callable[[Figure, str], None]) -> None:
         "tdma": ("alternating", {"radio.access": "tdma"}),
         "noma, timeline": ("alternating", {"radio.overlap": "timeline"}),
     }
-    runs = {name: [[grid.reprice(case, *how) for case in group] for group in cases.values()] for name, how in schemes.items()}
+    runs = {
+        name: [[grid.reprice(case, *how) for case in group] for group in cases.values()]
+        for name, how in schemes.items()
+    }
     rows = [["budget", "reached", *(f"{name} (s / J)" for name in schemes)]]
     for place, budget in enumerate(BUDGETS):
         cells = [totals(runs[name][place]) for name in schemes]
@@ -97,12 +103,13 @@ def access_by_budget(grid: Grid, save: Callable[[Figure, str], None]) -> None:
 def paper2(grid: Grid, save: Callable[[Figure, str], None]) -> None:
     cases = {
         "random": [Case("paper2", "random", seed) for seed in PAPER2_SEEDS],
-        "gradient-milp, probe free": [Case("paper2", "gradient-milp", s, {"charge_probes": False}) for s in PAPER2_SEEDS],
+        "gradient-milp, probe free": [
+            Case("paper2", "gradient-milp", s, {"charge_probes": False}) for s in PAPER2_SEEDS
+        ],
+        "gradient-milp, probe charged": [Case("paper2", "gradient-milp", seed) for seed in PAPER2_SEEDS],
     }
     grid.run(case for group in cases.values() for case in group)
     runs = {name: grid.run(group) for name, group in cases.items()}
-    charged = [grid.reprice(case, None, {"charge_probes": True}) for case in cases["gradient-milp, probe free"]]
-    runs["gradient-milp, probe charged"] = charged
     rows = [["strategy", "reached", "time (s)", "energy (J)", "rounds", "change in time", "change in uplink delay"]]
     for name, results in runs.items():
         measures = (lambda run: run.time_s, lambda run: uplink_delay_s(run).mean())
@@ -111,7 +118,9 @@ def paper2(grid: Grid, save: Callable[[Figure, str], None]) -> None:
     print("Paper 2", markdown(rows), sep="\n\n")
     for name in ("random", "gradient-milp, probe free"):
         distances_m = [np.hypot(run.tasks["x_m"], run.tasks["y_m"])[run.tasks["kind"] == "train"] for run in runs[name]]
-        print(f"{name}: scheduled users are {np.concatenate(distances_m).mean():.1f} m from the base station on average.")
+        print(
+            f"{name}: scheduled users are {np.concatenate(distances_m).mean():.1f} m from the base station on average."
+        )
     save(FIGURES["cell"][1](dict(list(runs.items())[:2])), "paper2-cell")
     for name in ("accuracy", "loss", "uplink"):
         save(FIGURES[name][1]({label: results[:1] for label, results in runs.items()}), f"paper2-{name}")

@@ -1,19 +1,25 @@
 """Running a grid of experiments, one per core, into folders that a second call goes on with."""
 
 import argparse
+import math
 import multiprocessing
 import os
 import re
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import umbel
+from umbel.client.messages import Setup
+from umbel.engines.direct import LocalHosts
 from umbel.environment import FAST
+from umbel.inputs.scenario_file import gather, load_scenario
 from umbel.machine import cores
 from umbel.results.reading import Result
+from umbel.server.run import running
 
 SCENARIOS = Path(__file__).parent / "scenarios"
 
@@ -24,6 +30,12 @@ class Case:
     strategy: str
     seed: int
     settings: dict[str, Any] = field(default_factory=dict)
+    until_s: float = math.inf
+    """Pause the run once this much simulated time has passed."""
+
+
+class _PausedError(Exception):
+    """The run has passed its `until_s`."""
 
 
 class Grid:
@@ -41,7 +53,8 @@ class Grid:
 
     def finished(self, case: Case) -> bool:
         folder = self.folder(case)
-        return (folder / "summary.json").exists() and umbel.load(folder).summary["status"] == "finished"
+        result = umbel.load(folder) if (folder / "summary.json").exists() else None
+        return bool(result) and (result.summary["status"] == "finished" or result.time_s > case.until_s)
 
     def run(self, cases: Iterable[Case]) -> list[Result]:
         cases = list(cases)
@@ -54,9 +67,16 @@ class Grid:
 
     def _one(self, case: Case) -> Result:
         file = SCENARIOS / f"{case.scenario}.toml"
-        options = {"data_dir": self.arguments.data_dir, "out": self.folder(case), "workers": 1, "report": False}
-        source = file if file.exists() else case.scenario
-        return umbel.run(source, strategy=case.strategy, seed=case.seed, settings=case.settings, resume=True, **options)
+        scenario = load_scenario(
+            file if file.exists() else case.scenario, gather(case.strategy, None, case.seed, case.settings)
+        )
+        setup, hosts = Setup(scenario=scenario, data_dir=self.arguments.data_dir), LocalHosts(workers=1, make=True)
+        with suppress(_PausedError), running(setup, hosts, self.folder(case), resume=True) as run:
+            while orders := run.next_orders():
+                run.submit(hosts.execute(run.setup, orders, run.states))
+                if run.coordinator.time_s > case.until_s and run.coordinator.unfinished():
+                    raise _PausedError
+        return umbel.load(self.folder(case))
 
     def reprice(self, case: Case, allocator: str | None, settings: dict[str, Any] | None = None) -> Result:
         out = self.folder(case, "repriced", allocator or "", str(settings or ""))

@@ -57,12 +57,14 @@ def run(tmp_path):
 
 
 @pytest.fixture
-def cli(monkeypatch, capsys):
+def cli(monkeypatch, capsys, tmp_path_factory):
     """Run a command in this process. Return its exit status and all that it printed."""
     from umbel.cli import main
 
     def call(*words):
         monkeypatch.setattr(sys, "argv", ["umbel", *map(str, words)])
+        for name in ("MPLCONFIGDIR", "CUDA_CACHE_PATH"):
+            monkeypatch.setenv(name, str(tmp_path_factory.getbasetemp()))
         monkeypatch.setattr("signal.signal", lambda *_: None)
         with pytest.raises(SystemExit) as ended:
             main()
@@ -78,7 +80,9 @@ def spawn():
 
     def start(*words, **options):
         command = [sys.executable, "-m", "umbel", *map(str, words)]
-        started.append(subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options))
+        started.append(
+            subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
+        )
         return started[-1]
 
     yield start

@@ -6,6 +6,8 @@ import sys
 import sysconfig
 from pathlib import Path
 
+import tomli_w
+
 PRIVATE = {
     "FLWR_TELEMETRY_ENABLED": "0",
     "FLWR_DISABLE_UPDATE_CHECK": "1",
@@ -29,20 +31,19 @@ def worker_environment() -> dict[str, str]:
 
 
 def private_environment(
-    scratch: Path, ray_address: str | None = None, link: str = ":local-in-memory:"
+    scratch: Path, ray_address: str | None = None, link: dict[str, str] | None = None
 ) -> dict[str, str]:
     """Return an environment in which Flower and Ray stay on loopback, and have a home of their own in `scratch`.
 
     Ray asks the cloud's metadata service who hosts it unless the home holds `ray_bootstrap_config.yaml`.
-    `link` is the SuperLink for `flwr run`, by default one that it starts.
+    `link` is Flower's connection to a SuperLink. Without it, `flwr run` starts one.
     Joining a cluster at `ray_address` is the one thing that lifts the limit to loopback.
     """
     home = scratch / "home"
     (home / ".flwr").mkdir(parents=True)
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
-    (home / ".flwr" / "config.toml").write_text(
-        f'[superlink]\ndefault = "umbel"\n[superlink.umbel]\naddress = "{link}"\ninsecure = true\n'
-    )
+    connections = {"default": "umbel", "umbel": link or {"address": ":local-in-memory:"}}
+    (home / ".flwr" / "config.toml").write_text(tomli_w.dumps({"superlink": connections}), encoding="utf-8")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     kept = ("RAY_AUTH", "RAY_TLS", "RAY_USE_TLS", "RAY_TMPDIR") if ray_address else ()

@@ -1,7 +1,9 @@
 """The commands. Each imports what it needs when it runs, so that `--help` answers at once."""
 
+import os
 import signal
 import sys
+import tempfile
 from pathlib import Path
 from typing import Annotated
 
@@ -171,7 +173,9 @@ def main() -> None:
         if signal.getsignal(name) is signal.SIG_DFL:
             signal.signal(name, signal.default_int_handler)
     try:
-        app(prog_name="umbel")
+        with tempfile.TemporaryDirectory(prefix="umbel-") as caches:  # These would go into the home folder.
+            os.environ.update({name: caches for name in ("MPLCONFIGDIR", "CUDA_CACHE_PATH") if name not in os.environ})
+            app(prog_name="umbel")
     except Exception as error:
         print(f"umbel: {explain(error)}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

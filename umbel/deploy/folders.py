@@ -48,6 +48,10 @@ class Server:
     def link_address(self) -> str:
         return f"127.0.0.1:{self.link_port}"
 
+    @property
+    def authority(self) -> Path:
+        return self.path / "ca.crt"
+
     def keys(self, shelf: str) -> dict[str, Path]:
         """Return the public keys on the shelf "keys" or "revoked", by node name."""
         return {file.stem: file for file in sorted((self.path / shelf).glob("*.pub"))}
@@ -58,9 +62,7 @@ class Server:
         _check_names([*used, name])
         private, public = keys.node_key()
         files = _render("node", name=name, address=self.address, port=FIRST_NODE_PORT + len(used))
-        _create(
-            parent / name, files | {"node.key": private, "ca.crt": (self.path / "ca.crt").read_bytes()}, "data", "state"
-        )
+        _create(parent / name, files | {"node.key": private, "ca.crt": self.authority.read_bytes()}, "data", "state")
         _create(self.path, {f"keys/{name}.pub": public})
         return parent / name
 

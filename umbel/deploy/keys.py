@@ -12,7 +12,7 @@ VALID_DAYS = 5 * 365
 
 
 def certificates(host: str) -> tuple[bytes, bytes, bytes, bytes]:
-    """Return the authority's certificate and key, then those of a server reached as `host`, in PEM."""
+    """Return the authority's certificate and key, then those of a server reached as `host` or on loopback, in PEM."""
     authority_key, server_key = (ec.generate_private_key(ec.SECP384R1()) for _ in range(2))
     try:
         name: x509.GeneralName = x509.IPAddress(ipaddress.ip_address(host))
@@ -21,7 +21,11 @@ def certificates(host: str) -> tuple[bytes, bytes, bytes, bytes]:
     signing = x509.KeyUsage(False, False, False, False, False, True, True, False, False)
     authority = _issue("umbel authority", authority_key, authority_key, x509.BasicConstraints(True, 0), signing)
     usage = x509.ExtendedKeyUsage([x509.ExtendedKeyUsageOID.SERVER_AUTH])
-    limits = x509.BasicConstraints(False, None), usage, x509.SubjectAlternativeName([name])
+    limits = (
+        x509.BasicConstraints(False, None),
+        usage,
+        x509.SubjectAlternativeName({name, x509.IPAddress(ipaddress.ip_address("127.0.0.1"))}),
+    )
     server = _issue("umbel server", server_key, authority_key, *limits)
     keys = [key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()) for key in (authority_key, server_key)]
     return authority, keys[0], server, keys[1]

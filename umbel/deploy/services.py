@@ -2,6 +2,7 @@
 
 import json
 import os
+import ssl
 import subprocess
 import time
 from contextlib import closing
@@ -26,8 +27,9 @@ def _environment(folder: Path) -> dict[str, str]:
 
 
 def is_up(server: Server) -> bool:
+    trust = ssl.create_default_context(cafile=server.authority)
     try:
-        return httpx.get(f"http://{server.link_address}/health", timeout=2, trust_env=False).is_success
+        return httpx.get(f"https://{server.link_address}/health", timeout=2, trust_env=False, verify=trust).is_success
     except httpx.HTTPError:
         return False
 
@@ -35,7 +37,7 @@ def is_up(server: Server) -> bool:
 def synchronise(server: Server) -> None:
     """Register the folder's keys that the SuperLink has never seen, and unregister the revoked ones."""
     os.environ["no_proxy"] = "127.0.0.1"
-    connection = SuperLinkConnection(name="umbel", address=server.link_address, insecure=True)
+    connection = SuperLinkConnection(name="umbel", address=server.link_address, root_certificates=str(server.authority))
     with closing(init_http_client_from_connection(connection)) as link:
         known = {node.public_key: node for node in link.ListNodes(ListNodesRequest()).nodes_info}
         for name, file in server.keys("keys").items():
@@ -47,16 +49,17 @@ def synchronise(server: Server) -> None:
 
 
 def serve(server: Server) -> None:
-    """Run the SuperLink on loopback until it ends. The proxy in front of it provides TLS."""
+    """Run the SuperLink on loopback until it ends. Flower checks node keys only over TLS, so it has that too."""
     if is_up(server):
         raise RunError(f"a SuperLink already listens on {server.link_address}")
-    command = ["flower-superlink", "--insecure", "--host", "127.0.0.1", "--port", str(server.link_port)]
+    command = ["flower-superlink", "--host", "127.0.0.1", "--port", str(server.link_port)]
     command += [
         "--enable-supernode-auth",
         "--database",
         "state/superlink.db",
         "--disable-runtime-dependency-installation",
     ]
+    command += ["--ssl-ca-certfile", "ca.crt", "--ssl-certfile", "server.crt", "--ssl-keyfile", "server.key"]
     with subprocess.Popen(command, cwd=server.path, env=_environment(server.path), umask=0o077) as link:
         try:
             while link.poll() is None and not is_up(server):

@@ -6,6 +6,7 @@ from typing import Any
 import tomli_w
 
 from umbel.client.messages import Setup
+from umbel.deploy.folders import Server
 from umbel.engines.supervisor import scratch_folder, supervise
 from umbel.environment import private_environment
 from umbel.machine import gpu_share, uses_gpu
@@ -40,9 +41,10 @@ def run_simulated(
         supervise(command, scratch, private_environment(scratch, ray_address))
 
 
-def run_deployed(setup: Setup, out: Path, resume: bool, link: str, state_dir: Path) -> None:
+def run_deployed(setup: Setup, out: Path, resume: bool, server: Server) -> None:
     """Submit to a deployment's SuperLink on this machine. If this process ends, the run goes on."""
-    with scratch_folder(state_dir) as scratch:
+    link = {"address": server.link_address, "root-certificates": str(server.authority)}
+    with scratch_folder(server.path / "state") as scratch:
         supervise(_command(setup, out, resume, scratch), scratch, private_environment(scratch, link=link))
 
 

@@ -37,16 +37,26 @@ class Recording(Strategy):
         numbers = {name: number for number, name in enumerate(source.fleet["device"].tolist())}
         self.rounds = {(row["job"], row["round"]): row for row in _records(source.rounds)}
         self.tasks: dict[tuple[str, int, str], dict[int, Record]] = defaultdict(dict)
+        self.probes: dict[int, list[tuple[str, float, list[int]]]] = defaultdict(list)
         for task in _records(source.tasks):
-            self.tasks[task["job"], task["round"], task["kind"]][numbers[task["device"]]] = task
+            device, asked = numbers[task["device"]], self.probes[task["round"]]
+            self.tasks[task["job"], task["round"], task["kind"]][device] = task
+            if task["kind"] == "probe":
+                if not asked or asked[-1][:2] != (task["job"], task["start_s"]) or device in asked[-1][2]:
+                    asked.append((task["job"], task["start_s"], []))
+                asked[-1][2].append(device)
 
     def plan(self, snapshot: Snapshot) -> Plan:
-        tasks, limits = [], {}
+        tasks, limits, jobs = [], {}, {job.name: job for job in snapshot.jobs}
+        for name, _, devices in self.probes[snapshot.round]:
+            if name in jobs:
+                snapshot.probe(jobs[name], devices)
         for job in snapshot.jobs:
-            if probed := self.tasks[job.name, snapshot.round, "probe"]:
-                snapshot.probe(job, probed)
             for device, task in self.tasks[job.name, snapshot.round, "train"].items():
-                tasks.append(Task(job, device, task["assigned_samples"]))
+                fixed = {key: task[key] for key in task["fixed"].split()}
+                if "block" in fixed:
+                    fixed["block"] = int(fixed["block"]) if snapshot.link.blocks else None
+                tasks.append(Task(job, device, task["assigned_samples"], **fixed))
                 limits = {key: self.rounds[job.name, snapshot.round][key] for key in ("deadline_s", "slack")}
         return Plan(tasks, **limits)
 

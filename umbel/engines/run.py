@@ -77,7 +77,7 @@ def run(
                     lock(folder, trial)
                 stack.callback(_remove_if_empty, folder)
                 if server:
-                    run_deployed(setup, folder, resume, server.link_address, server.path / "state")
+                    run_deployed(setup, folder, resume, server)
                 else:
                     run_simulated(setup, folder, resume, workers, nodes, ray_address)
     if report:

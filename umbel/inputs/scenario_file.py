@@ -1,6 +1,7 @@
 """From a scenario's file or built-in name to a validated `Scenario` whose paths are absolute."""
 
 import copy
+import mimetypes
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -50,7 +51,7 @@ def load_scenario(source: Source, settings: Mapping[str, Any] | None = None, cwd
             plugin = key.partition(".")[0]
             data.setdefault(plugin, Scenario.model_fields[plugin].default.name)
         overrides.apply(data, key, copy.deepcopy(value))
-    data = _anchored(data, cwd)
+    data = _anchored(data, cwd, bare_folders=any(key.endswith("dataset") for key in settings))
     _inherit(data, where, settings)
     scenario = validate(Scenario, data, where)
     if not scenario.devices.file:
@@ -107,7 +108,12 @@ def _inherit(data: dict[str, Any], where: str, settings: Mapping[str, Any]) -> N
     data["jobs"] = [training | job for job in data["jobs"]]
 
 
-def _anchored(data: dict[str, Any], folder: Path) -> dict[str, Any]:
+def _holds_images(folder: Path) -> bool:
+    inside = (file for pattern in ("*/*", "*/*/*") for file in folder.glob(pattern)) if folder.name else ()
+    return any((mimetypes.guess_type(file.name)[0] or "").startswith("image/") for file in inside)
+
+
+def _anchored(data: dict[str, Any], folder: Path, bare_folders: bool = True) -> dict[str, Any]:
     """Make every path absolute. Values of the wrong type are left for validation to report."""
 
     def path(text: str) -> str:
@@ -120,7 +126,7 @@ def _anchored(data: dict[str, Any], folder: Path) -> dict[str, Any]:
         if is_reference(text):
             return code(text)
         is_path = text.endswith(".npz") or "/" in text or "\\" in text
-        return path(text) if is_path or (folder / text / "train").is_dir() else text
+        return path(text) if is_path or (bare_folders and _holds_images(folder / text)) else text
 
     def revise(table: Any, key: Any, change: Any) -> None:
         if isinstance(table, dict) and isinstance(table.get(key), str) and "\0" not in table[key]:

@@ -16,7 +16,7 @@ from umbel.inputs.validation import validate
 from umbel.results.folder import FORMAT
 from umbel.scenario import Scenario
 
-_TEXT = ("job", "device", "kind", "status")
+_TEXT = ("job", "device", "kind", "status", "fixed")
 _WHOLE = ("round", "samples", "bits", "assigned_samples", "updates")
 
 Table = dict[str, Array]

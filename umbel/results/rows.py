@@ -29,6 +29,8 @@ class TaskRow:
     x_m: float = 0.0
     y_m: float = 0.0
     assigned_samples: int = 0
+    fixed: str = ""
+    """Which of cpu_hz, power_w and block the plan set itself."""
     loss: float | None = None
     loss_drop: float | None = None
 

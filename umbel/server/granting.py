@@ -19,6 +19,7 @@ from umbel.server.air import Grant
 from umbel.server.roster import Roster
 from umbel.strategies import Allocator, Job, Probe, Snapshot, Strategy
 from umbel.strategies.check import check_allocation
+from umbel.strategies.plan import SETTINGS
 
 PROBE_BITS = 64
 """A gradient norm and a loss, as two float32."""
@@ -97,7 +98,8 @@ class Granting:
     def plan(self, snapshot: Snapshot, strategy: Strategy, allocator: Allocator) -> Round:
         began_s, blame = time.perf_counter(), f"strategy {self.scenario.strategy.name}"
         try:
-            work = snapshot.work(strategy.plan(snapshot))
+            plan = strategy.plan(snapshot)
+            work = snapshot.work(plan)
             blame = f"allocator {self.scenario.allocator.name}"
             allocation = check_allocation(snapshot, work, allocator.allocate(work))
         except PlanError as error:
@@ -107,10 +109,12 @@ class Granting:
         round_.deadline_s, round_.slack = (None if v is None else float(v) for v in (work.deadline_s, work.slack))
         round_.solved_bands, round_.failed_bands = int(allocation.solved_bands), int(allocation.failed_bands)
         jobs, dropout = {job.index: job for job in snapshot.jobs}, self.scenario.devices.dropout
+        fixed = {task.device: [key for key in SETTINGS if getattr(task, key) is not None] for task in plan.tasks}
         for task, device in enumerate(work.device.tolist()):
             job, setting = jobs[work.job[task]], (allocation.cpu_hz[task], allocation.power_w[task])
             grant = self._grant(job, device, "train", int(work.samples[task]), job.bits, *setting)
             grant.band, grant.turn_s = int(work.band[task]), self.now_s + float(work.turn_s[task])
+            grant.row.fixed = " ".join(fixed[device])
             if self.link.blocks:
                 grant.row.block, grant.row.interference_w = (
                     int(blocks[task]),

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, Self
 if TYPE_CHECKING:
     from umbel.strategies.snapshot import Job
 
+SETTINGS = ("cpu_hz", "power_w", "block")
+
 
 @dataclass(frozen=True)
 class Task:
@@ -32,6 +34,9 @@ class Plan:
     """Seconds from the round's start. One that cannot be met gives the shortest round."""
     slack: float | None = None
     """The deadline as a multiple of the shortest possible round."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "tasks", tuple(self.tasks))
 
     @classmethod
     def of(cls, devices: Mapping[Any, Iterable[int]], **deadline: float) -> Self:

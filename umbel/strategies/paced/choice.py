@@ -9,9 +9,9 @@ from umbel.strategies import Job, Snapshot
 from umbel.strategies.paced.horizon import upload_s
 from umbel.strategies.paced.record import Record
 
-IMBALANCE = 0.8
-WEAR = 0.3
-SHORTFALL = 0.7
+IMBALANCE = 0.7
+WEAR = 0.25
+SHORTFALL = 1.0
 """What each costs, as a share of a round's progress."""
 POOL = 40
 
@@ -28,7 +28,9 @@ class Demand:
     """The share of the round's priced cost that is this job's computing."""
 
 
-def choose(snapshot: Snapshot, job: Job, free: Array, demand: Demand, record: Record, balance: bool) -> tuple[Array, Array]:
+def choose(
+    snapshot: Snapshot, job: Job, free: Array, demand: Demand, record: Record, balance: bool
+) -> tuple[Array, Array]:
     """Return devices and their samples. Each device in turn is replaced by the one that suits the others best."""
     fleet, held = snapshot.fleet, job.samples[free]
     full_batches = job.batch_size is None and demand.steps > 1
@@ -57,7 +59,9 @@ def choose(snapshot: Snapshot, job: Job, free: Array, demand: Demand, record: Re
         others = np.setdiff1d(np.arange(len(pool)), rest, assume_unique=True)
         sets = np.column_stack([np.broadcast_to(rest, (len(others), count - 1)), others])
         share = weight[sets] / weight[sets].sum(axis=1, keepdims=True)
-        imbalance = ((share[:, :, None] * pull[sets]).sum(axis=1) ** 2).sum(axis=1) + (share**2 * doubt[sets]).sum(axis=1)
+        imbalance = ((share[:, :, None] * pull[sets]).sum(axis=1) ** 2).sum(axis=1) + (share**2 * doubt[sets]).sum(
+            axis=1
+        )
         late = (upload_s(snapshot, job, received_w[sets]) - spare_s) / demand.round_s
         chosen[place] = others[np.argmin(own[sets].mean(axis=1) + IMBALANCE * imbalance + np.maximum(late, late / 2))]
     return free[pool[chosen]], samples[pool[chosen]]

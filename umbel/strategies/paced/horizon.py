@@ -16,9 +16,10 @@ FAST_QUANTILE = 0.6
 WEAK_QUANTILE = 0.3
 
 
-def worth(steps: Array | float, batch: Array | float, count: Array | float, noise: float = 1.0) -> Array:
-    """Return a round's progress, in steps of noiseless gradient descent."""
-    return np.asarray(steps / (1 + steps / DRIFT_STEPS) / (1 + noise * (DEVICE_NOISE + SAMPLE_NOISE / batch) / count))
+def worth(steps: Array | float, batch: Array | float, count: Array | float, care: float = 1.0) -> Array:
+    """Return a round's progress, in steps of noiseless gradient descent. `care` scales what drift and noise cost."""
+    drift, scatter = steps / DRIFT_STEPS, (DEVICE_NOISE + SAMPLE_NOISE / batch) / count
+    return np.asarray(steps / (1 + care * drift) / (1 + care * scatter))
 
 
 def upload_s(snapshot: Snapshot, job: Job, received_w: Array) -> Array:
@@ -53,12 +54,14 @@ class Options:
     cpu_hz: tuple[float, float]
 
     @classmethod
-    def of(cls, snapshot: Snapshot, job: Job, able: Array, noise: float, fewest: int) -> "Options":
+    def of(cls, snapshot: Snapshot, job: Job, able: Array, care: float, fewest: int) -> "Options":
         fleet, held = snapshot.fleet, float(np.median(job.samples[able]))
         batch = min(job.batch_size or held, held)
         ordinary = max(job.local_epochs * held / batch, 1)
         steps = np.unique(np.rint(np.geomspace(1, max(3 * ordinary, DRIFT_STEPS), 20)))
-        smaller = np.rint(batch / 2 ** np.arange(1, np.log2(max(batch / 16, 1))))  # A single step may take fewer samples.
+        smaller = np.rint(
+            batch / 2 ** np.arange(1, np.log2(max(batch / 16, 1)))
+        )  # A single step may take fewer samples.
         steps, batches = np.append(steps, np.ones(len(smaller))), np.append(np.full(len(steps), batch), smaller)
         most = min(job.budget, len(able))
         counts = np.unique(np.rint(np.geomspace(min(fewest, most), most, 12))).astype(int)
@@ -71,7 +74,7 @@ class Options:
             count=counts[row],
             steps=steps[column],
             batch=batches[column],
-            progress=worth(steps[column], batches[column], counts[row], noise),
+            progress=worth(steps[column], batches[column], counts[row], care),
             cycles=(steps * batches)[column] * float(np.median(job.cycles_per_sample[able])),
             upload_s=times_s[row],
             upload_j=senders * times_s[row] * float(fleet.max_power_w[able].mean()) / 2,
@@ -108,4 +111,6 @@ def look_ahead(
         total_j = total_j + np.minimum.accumulate(spent_j, axis=1)[:, fitting - 1]
         tables.append((order, spent_j, fitting))
     row, column = np.unravel_index(np.argmin(total_j), total_j.shape)
-    return float(round_s[row]), [int(order[spent_j[row, : fitting[column]].argmin()]) for order, spent_j, fitting in tables]
+    return float(round_s[row]), [
+        int(order[spent_j[row, : fitting[column]].argmin()]) for order, spent_j, fitting in tables
+    ]

@@ -8,7 +8,10 @@ from umbel.arrays import Array
 from umbel.strategies import Job, Outcome
 
 REMAINING_BOUNDS = (0.15, 1.5)
-"""The work left is taken to be between these multiples of the work done."""
+"""Bounds on the work left over the work done. The estimate is noisy, so it is then pulled towards 1."""
+EARLY_CARE, LATE_CARE, STALL_CARE = 0.5, 1.2, 5.0
+MATURE_ROUNDS = 30
+"""After the work of this many ordinary rounds a job counts as mature, even if it has got nowhere."""
 SKETCH = 32
 
 
@@ -32,17 +35,15 @@ class Record:
         if recent.sum() >= 4:
             slope, gap = np.polyfit(np.log(done[recent] / done[-1]), job.gaps[-len(done) :][recent], 1)
             ratio = np.expm1(min(gap / -slope, 2.0)) if slope < 0 else high
-        return float(np.clip(ratio, low, high) * done[-1] + 2 * ordinary_round)
+        return float(np.clip(ratio, low, high) ** 0.6 * done[-1] + 2 * ordinary_round)
 
-    def stall(self, job: Job) -> float:
-        """Return the share of the work done that has brought no new best result, weighted by the way already come.
-
-        A slow start is no sign of noise, but going nowhere close to the target is.
-        """
-        gaps = job.gaps[-len(self.progress) :]
-        if not self.progress[-1] or gaps[0] <= 0:
-            return 0.0
-        return float((1 - self.progress[gaps.argmin()] / self.progress[-1]) * (1 - gaps.min() / gaps[0]) ** 2)
+    def care(self, job: Job, ordinary_round: float) -> float:
+        """Return how much drift and noise cost now: little at the start, more near the target, and most in a stall."""
+        gaps, done = job.gaps[-len(self.progress) :], self.progress[-1]
+        closed = min(1 - gaps.min() / gaps[0], 1.0) if gaps[0] > 0 else 1.0
+        maturity = max(closed, min(done / (MATURE_ROUNDS * ordinary_round), 1.0)) ** 2
+        stalled = 1 - self.progress[gaps.argmin()] / done if done else 0.0
+        return float(EARLY_CARE + maturity * (LATE_CARE - EARLY_CARE + STALL_CARE * stalled))
 
     def learn(self, outcomes: list[Outcome]) -> None:
         done = [outcome for outcome in outcomes if outcome.status == "ok"]
