@@ -1,6 +1,6 @@
-"""Rehearse a deployment on one Linux machine, as root: each host gets a network namespace, and sees only its own folder.
+"""Rehearse a deployment on one Linux machine, as root: each host has a network namespace and its own folder only.
 
-The namespaces are joined to one another and to nothing else. Hosts start by the `ExecStart` lines of their systemd units.
+The namespaces are joined to one another and to nothing else. Hosts start by their systemd units' `ExecStart` lines.
 """
 
 import os

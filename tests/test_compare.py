@@ -10,7 +10,13 @@ import umbel
 from umbel.results.comparison import paired_gain
 
 EASY = {"max_rounds": [30], "jobs.a.target_accuracy": [0.4], "jobs.b.model": ["mlp"], "jobs.b.target_accuracy": [0.4]}
-PLUGIN = "from umbel.strategies.matching import MatchingJA\nclass Mine(MatchingJA):\n    def observe(self, feedback):\n        {}\n"
+PLUGIN = """
+from umbel.strategies.matching import MatchingJA
+
+class Mine(MatchingJA):
+    def observe(self, feedback):
+        {}
+"""
 
 
 def compare(scenario, strategies, **options):

@@ -144,6 +144,7 @@ def refusals(hosts):
         hosts.popen("oak", "umbel", "deploy", "node", ".")
         until(lambda: any(word in hosts.log("oak").read_text() for word in words), f"one of {words}", 90)
         hosts.kill("oak")
+        print(hosts.log("oak").read_text())
         hosts.log("oak").write_text("")
 
     assert hosts.call("server", "umbel", "deploy", "add", ".", "oak", "--out", "state")[1].endswith(

@@ -5,7 +5,7 @@ import os
 import ssl
 import subprocess
 import time
-from contextlib import closing
+from contextlib import closing, redirect_stdout
 from pathlib import Path
 from typing import NoReturn
 
@@ -38,7 +38,7 @@ def synchronise(server: Server) -> None:
     """Register the folder's keys that the SuperLink has never seen, and unregister the revoked ones."""
     os.environ["no_proxy"] = "127.0.0.1"
     connection = SuperLinkConnection(name="umbel", address=server.link_address, root_certificates=str(server.authority))
-    with closing(init_http_client_from_connection(connection)) as link:
+    with redirect_stdout(None), closing(init_http_client_from_connection(connection)) as link:
         known = {node.public_key: node for node in link.ListNodes(ListNodesRequest()).nodes_info}
         for name, file in server.keys("keys").items():
             if (key := try_load_public_key(file)) not in known:

@@ -1,0 +1,148 @@
+"""Training throughput against other simulators: python benchmarks/throughput.py --data-dir DIR --pfl PYTHON --flgo PYTHON
+
+Each of pfl and flgo needs an environment of its own, with the same PyTorch. Run nothing else meanwhile.
+"""
+
+import argparse
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+import tomli_w
+from contenders.workload import BATCH, RATE, Workload
+
+import umbel
+from umbel.engines.supervisor import scratch_folder
+from umbel.environment import FAST, private_environment
+from umbel.machine import cores
+from umbel.results.text import markdown
+
+CONTENDERS = Path(__file__).parent.resolve() / "contenders"
+WORKLOADS = {  # model, clients, clients per round, samples each, rounds; then test samples
+    "lenet": (("lenet", 30, 24, 800, 6), 2000),
+    "mlp": (("mlp", 30, 24, 800, 16), 2000),
+    "small tasks": (("lenet", 500, 50, 64, 12), 2000),
+    "vgg9": (("vgg9", 30, 8, 128, 4), 256),
+}
+
+
+def prepare(folder: Path, data_dir: Path, job: Workload, tested: int) -> dict:
+    """Write the workload's arrays for the others, and the same samples as an archive. Return umbel's scenario."""
+    source = np.load(data_dir / ("mnist.npz" if job.model == "mlp" else "cifar10.npz"))
+    sizes = {"train": job.clients * job.each, "test": tested}
+    raw = {f"{key}_{split}": source[f"{key}_{split}"][:size] for key in "xy" for split, size in sizes.items()}
+    np.savez(folder / "own.npz", **raw, device_train=np.arange(sizes["train"]) // job.each)
+    images = {split: raw[f"x_{split}"].reshape(*raw[f"x_{split}"].shape[:3], -1) / np.float32(255) for split in sizes}
+    mean, deviation = (f(images["test"], axis=(0, 1, 2), dtype=float).astype(np.float32) for f in (np.mean, np.std))
+    for split in sizes:
+        np.save(folder / f"x_{split}.npy", (images[split] - mean) / deviation)
+        np.save(folder / f"y_{split}.npy", raw[f"y_{split}"].astype(np.int64))
+    training = {"partition": "natural", "max_devices": job.per_round, "batch_size": BATCH, "learning_rate": RATE}
+    own = {"name": "own", "dataset": str(folder / "own.npz"), "model": f"{CONTENDERS}/workload.py:{job.model}"}
+    top = {"max_rounds": job.rounds, "strategy": f"{CONTENDERS}/timed.py:Timed", "allocator": "max", "hardware": "cpu"}
+    return top | {"devices": {"count": job.clients}, "jobs": [own | training | {"target_accuracy": 1.0}]}
+
+
+def stock_app(folder: Path, job: Workload) -> list[str]:
+    """Copy the stock app into `folder`, and return the command that runs it."""
+    app = shutil.copytree(CONTENDERS / "stock_app", folder / "stock-app", dirs_exist_ok=True)
+    shutil.copy(CONTENDERS / "workload.py", app)
+    (folder / "stock.toml").write_text(tomli_w.dumps({"workload": json.dumps(asdict(job))}))
+    return ["flwr", "run", str(app), "--stream", "--run-config", str(folder / "stock.toml")]
+
+
+def run_stock(folder: Path, job: Workload) -> str:
+    command = [
+        *stock_app(folder, job),
+        "--federation-config",
+        f"num-supernodes={job.clients} client-resources-num-cpus=1",
+    ]
+    with scratch_folder() as scratch, tempfile.TemporaryFile("w+") as log:
+        words = [sys.executable, "-m", "umbel.engines.supervisor", str(scratch), *command]
+        with subprocess.Popen(words, env=private_environment(scratch), stdin=subprocess.PIPE, stdout=log, stderr=log):
+            while not (scratch / "exited").exists():
+                time.sleep(0.2)
+        log.seek(0)
+        return log.read()
+
+
+def run_script(python: str, name: str, job: Workload, processes: int = 1) -> str:
+    addresses = ",".join(f"127.0.0.1:{29500 + rank}" for rank in range(processes))
+    shared = (
+        os.environ
+        | FAST
+        | {"WORKLOAD": json.dumps(asdict(job)), "PFL_WORKER_ADDRESSES": addresses, "GLOO_SOCKET_IFNAME": "lo"}
+    )
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    started = [
+        subprocess.Popen([python, CONTENDERS / name], env=shared | {"PFL_WORKER_RANK": str(rank)}, **options)
+        for rank in range(processes)
+    ]
+    return "".join(process.communicate()[0] for process in started)
+
+
+def run_umbel(folder: Path, engine: str) -> str:
+    command = [
+        sys.executable,
+        "-m",
+        "umbel",
+        "run",
+        folder / "s.toml",
+        "--engine",
+        engine,
+        "--out",
+        folder / engine,
+        "--no-report",
+    ]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    return printed.replace(" nan", f" {umbel.load(folder / engine).jobs['own']['loss']}")
+
+
+def marks(printed: str, rounds: int) -> np.ndarray:
+    """Return each round's end time and loss."""
+    found = np.array(re.findall(r"^ROUND (\S+) (\S+)", printed, re.MULTILINE), dtype=float)
+    if len(found) != rounds:
+        sys.exit(f"expected {rounds} rounds, and got:\n{printed[-3000:]}")
+    return found
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data-dir", type=Path, default=Path("data"))
+    parser.add_argument("--pfl", required=True)
+    parser.add_argument("--flgo", required=True)
+    parser.add_argument("--only", default="", help="a regular expression over 'workload/contender'")
+    arguments = parser.parse_args()
+    contenders = {
+        "umbel, direct": lambda folder, job: run_umbel(folder, "direct"),
+        "umbel, flower": lambda folder, job: run_umbel(folder, "flower"),
+        "bare loop": lambda folder, job: run_script(sys.executable, "bare.py", job),
+        "pfl": lambda folder, job: run_script(arguments.pfl, "with_pfl.py", job, cores()),
+        "flgo": lambda folder, job: run_script(arguments.flgo, "with_flgo.py", job),
+        "stock Flower": run_stock,
+    }
+    rows = [["workload", "contender", "samples/s", "start-up (s)", "test loss"]]
+    for name, (shape, tested) in WORKLOADS.items():
+        with tempfile.TemporaryDirectory() as temporary:
+            folder, job = Path(temporary), Workload(*shape, temporary)
+            (folder / "s.toml").write_text(tomli_w.dumps(prepare(folder, arguments.data_dir, job, tested)))
+            for label in (label for label in contenders if re.search(arguments.only, f"{name}/{label}")):
+                began_s = time.time()
+                ends_s, losses = marks(contenders[label](folder, job), job.rounds).T
+                round_s = (ends_s[-1] - ends_s[0]) / (job.rounds - 1)
+                figures = f"{job.per_round * job.each / round_s:,.0f}", f"{ends_s[0] - began_s - round_s:.1f}"
+                rows.append([name, label, *figures, f"{losses[-1]:.3f}"])
+                print(*rows[-1], file=sys.stderr, flush=True)
+    print(markdown(rows))
+
+
+if __name__ == "__main__":
+    main()
