@@ -21,7 +21,12 @@ SEEDS = range(101, 106)
 """`paced` and the levers were tuned on seeds 0 and 1."""
 FEW_SEEDS = SEEDS[:3]
 OPPONENT = "matching-ja+alternating"
-LEVERS = {"training.aggregator": "fedavgm", "training.upload": "top-k"}
+LEVERS = {
+    "training.aggregator": {"kind": "fedavgm", "momentum": 0.8},
+    "training.upload": {"kind": "top-k", "fraction": 0.2},
+}
+LEVERED = "paced(fewer_devices=false)"
+"""Momentum amplifies the noise of a round, so it wants the whole budget of devices."""
 SLACKS = (1.0, 1.15, 1.3, 1.6, 2.0, 3.0)
 FINALISTS = 2
 HEADER = [*SCENARIOS, "all three"]
@@ -91,7 +96,7 @@ def _per_device(run: Result) -> list[np.ndarray]:
 
 def levers(grid: Grid) -> None:
     published, ours, theirs = (
-        grid.run(group) for group in (cases(OPPONENT), cases("paced", LEVERS), cases(OPPONENT, LEVERS))
+        grid.run(group) for group in (cases(OPPONENT), cases(LEVERED, LEVERS), cases(OPPONENT, LEVERS))
     )
     rows = [
         ["gain in time / energy", *HEADER],

@@ -1,4 +1,6 @@
-"""Training throughput against other simulators: python benchmarks/throughput.py --data-dir DIR --pfl PYTHON --flgo PYTHON
+"""Training throughput against other simulators:
+
+python benchmarks/throughput.py --data-dir DIR --pfl PYTHON --flgo PYTHON
 
 Each of pfl and flgo needs an environment of its own, with the same PyTorch. Run nothing else meanwhile.
 """

@@ -96,6 +96,7 @@ class Hosts:
             else:
                 steps += [f"-n {space} link add wire address 02:00:00:00:77:01 type bridge"]
             steps += [f"-n {space} address add 10.77.0.{number}/24 dev wire", f"-n {space} link set wire up"]
+            steps += [f"-n {space} route add default dev wire"]  # It leads nowhere, but tells Ray the host's address.
             for step in steps:
                 subprocess.run(["ip", *step.split()], check=True)
         return self._spaces[host]

@@ -12,6 +12,7 @@ import umbel
 from umbel.client.messages import Order
 from umbel.client.node import Node
 from umbel.deploy import keys
+from umbel.engines.supervisor import scratch_folder
 from umbel.results.reading import read_table
 
 NODES = ["ash", "birch", "cedar", "elm"]
@@ -27,8 +28,9 @@ def stop(outputs, targets):
 """
 ASK = """
 import ssl, sys, httpx
+trust = ssl.create_default_context(cafile="ca.crt")
 try:
-    with httpx.Client(verify=ssl.create_default_context(cafile="ca.crt"), timeout=5) as client:
+    with httpx.Client(verify=trust, headers={"content-type": "application/protobuf"}, timeout=5) as client:
         print(client.post(sys.argv[1], extensions={"target": sys.argv[2].encode()}).status_code)
 except httpx.ConnectError as error:
     print(error)
@@ -140,29 +142,33 @@ def test_hosts_train_through_failures_and_refuse_strangers(cli, site, small):
 
 
 def refusals(hosts):
-    def node_says(*words):
-        hosts.popen("oak", "umbel", "deploy", "node", ".")
-        until(lambda: any(word in hosts.log("oak").read_text() for word in words), f"one of {words}", 90)
-        hosts.kill("oak")
-        print(hosts.log("oak").read_text())
-        hosts.log("oak").write_text("")
+    def new_node(name):
+        printed = hosts.call("server", "umbel", "deploy", "add", ".", name, "--out", "state")[1]
+        assert printed.endswith(f"{name} is registered.\n")
+        return shutil.move(hosts.folder("server") / "state" / name, hosts.folder(name))
 
-    assert hosts.call("server", "umbel", "deploy", "add", ".", "oak", "--out", "state")[1].endswith(
-        "oak is registered.\n"
-    )
-    oak = shutil.move(hosts.folder("server") / "state/oak", hosts.folder("oak"))
-    own = {name: (oak / name).read_bytes() for name in ("node.key", "ca.crt")}
+    def refused(name, reason):
+        status, printed = hosts.call(name, "umbel", "deploy", "node", ".")
+        return status != 0 and reason in printed
 
-    for name, wrong, words in (
-        ("node.key", keys.node_key()[0], ["not registered", "Failed to activate", "UNAUTH"]),
-        ("ca.crt", keys.certificates(SERVER_ADDRESS)[0], ["CERTIFICATE_VERIFY_FAILED", "Connection attempt failed"]),
+    def revoke(name):
+        assert hosts.call("server", "umbel", "deploy", "revoke", ".", name) == (0, f"{name} is revoked.\n")
+
+    oak, _ = new_node("oak"), new_node("yew")
+    revoke("yew")
+    assert refused("yew", "Failed to activate")
+    for name, wrong, reason in (
+        ("node.key", keys.node_key()[0], "Failed to activate"),
+        ("ca.crt", keys.certificates(SERVER_ADDRESS)[0], "CERTIFICATE_VERIFY_FAILED"),
     ):
+        own = (oak / name).read_bytes()
         (oak / name).write_bytes(wrong)
-        node_says(*words)
-        (oak / name).write_bytes(own[name])
-    node_says("SuperNode ID")  # The same host is let in with its own key and certificate.
-    assert hosts.call("server", "umbel", "deploy", "revoke", ".", "oak")[1] == "oak is revoked.\n"
-    node_says("not registered", "Failed to activate", "UNAUTH")
+        assert refused("oak", reason)
+        (oak / name).write_bytes(own)
+    admitted = hosts.popen("oak", "umbel", "deploy", "node", ".")  # With its own files, the same host is let in.
+    until(lambda: "SuperNode ID" in hosts.log("oak").read_text(), "oak to connect", 90)
+    revoke("oak")
+    admitted.wait(90)  # It is thrown out while connected.
 
     def answer(origin, path):
         return hosts.call("oak", sys.executable, "-c", ASK, origin, path)[1].strip()
@@ -179,3 +185,54 @@ def refusals(hosts):
     (oak / "state/config.toml").write_text(tomli_w.dumps({"superlink": {"default": "it", "it": connection}}))
     status, printed = hosts.call("oak", "env", "FLWR_HOME=state", "flwr", "run", "app")
     assert status != 0 and "403" in printed, printed
+
+
+@pytest.mark.deploy
+def test_runs_join_a_ray_cluster(site, small, run, tmp_path):
+    """The head trains nothing, so every task crosses to the second node."""
+    shared, x, y = tmp_path / "shared", np.random.default_rng(0).normal(size=(200, 5)), np.arange(200) % 3
+    (shared / "home").mkdir(parents=True)
+    (shared / "home/ray_bootstrap_config.yaml").write_text("{}")
+    small["jobs"] = [small["jobs"][0] | {"dataset": "own"}]
+    (shared / "s.toml").write_text(tomli_w.dumps(small))
+    for folder in (shared, site / "server/data"):
+        np.savez(folder / "own.npz", x_train=x, y_train=y, x_test=x, y_test=y)
+    expected = (run(scenario=small, data_dir=shared).path / "tasks.csv").read_bytes()
+    address = f"{SERVER_ADDRESS}:6379"
+    with Hosts(site) as hosts, scratch_folder() as scratch:
+        ray = [
+            "env",
+            f"HOME={shared}/home",
+            f"RAY_TMPDIR={scratch}",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=1",
+            "ray",
+            "start",
+        ]
+        ray += ["--block", "--disable-usage-stats", "--object-store-memory=100000000"]
+        head = ["--head", "--include-dashboard=false", f"--node-ip-address={SERVER_ADDRESS}", "--num-cpus=0"]
+        for host, words in (
+            ("server", head),
+            ("ash", ["--address", address, "--node-ip-address=10.77.0.2", "--num-cpus=2"]),
+        ):
+            hosts.popen(host, "env", "PYTHONUNBUFFERED=1", *ray, *words)
+            until(lambda host=host: "Ray runtime started" in hosts.log(host).read_text(), "Ray", 90)
+
+        def call(command, data, out, *more):
+            words = [
+                command,
+                shared / "s.toml",
+                "--ray-address",
+                address,
+                "--data-dir",
+                data,
+                "--out",
+                shared / out,
+                *more,
+            ]
+            return hosts.call("server", "env", f"RAY_TMPDIR={scratch}", "umbel", *words, "--no-report")
+
+        for command, more, ledger in (("run", [], "tasks.csv"), ("compare", ["--seeds", 1], "*/*/tasks.csv")):
+            status, printed = call(command, shared, command, *more)
+            assert status == 0 and next((shared / command).glob(ledger)).read_bytes() == expected, printed
+            status, printed = call(command, "data", f"{command}-lacking", *more)
+            assert status == 2 and "no data at /srv/umbel/server/data/own.npz" in printed, printed

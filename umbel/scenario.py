@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from numbers import Real
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, model_validator
@@ -11,8 +12,12 @@ MAX_DEVICES = 100_000
 MAX_JOBS = 100
 
 
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool)
+
+
 def _whole(value: Any) -> Any:
-    return int(value) if isinstance(value, float) and value.is_integer() else value
+    return int(value) if _is_number(value) and value % 1 == 0 else value
 
 
 def within(low: float, high: float, hint: str = "", zero: bool = False) -> AfterValidator:
@@ -29,7 +34,7 @@ def within(low: float, high: float, hint: str = "", zero: bool = False) -> After
 
 def _pair(value: Any) -> Any:
     pair = tuple(value) if isinstance(value, list | tuple) else (value, value)
-    if len(pair) != 2 or not all(type(end) in (int, float) for end in pair):
+    if len(pair) != 2 or not all(map(_is_number, pair)):
         raise ValueError(f"{value!r} should be a number or a [low, high] pair")
     if pair[0] > pair[1]:
         raise ValueError(f"{value!r} should be [low, high], the lower end first")

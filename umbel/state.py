@@ -156,7 +156,8 @@ class _Reader:
         if "member" in node:
             return vars(kind)["_member_map_"][node["member"]]
         if "fields" in node:
-            return tuple.__new__(kind, [self.read(item, None) for item in node["fields"]])  # type: ignore[type-var]
-        instance = self._seen[node["id"]] = object.__new__(kind)
+            return tuple.__new__(kind, [self.read(item, None) for item in node["fields"]])
+        instance: Any = object.__new__(kind)
+        self._seen[node["id"]] = instance
         vars(instance).update({key: self.read(item, None) for key, item in node["attributes"].items()})
         return instance

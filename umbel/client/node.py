@@ -9,7 +9,7 @@ from typing import Any, Self
 from umbel.client.messages import Order, Setup
 from umbel.errors import InputError, suggest
 from umbel.files import write
-from umbel.inputs.fleet_file import check_limits
+from umbel.inputs.validation import validate
 from umbel.scenario import Limits, Scenario
 
 _FOLDERS = ("data-dir", "state-dir")
@@ -31,7 +31,7 @@ class Node:
         if not data_dir.is_dir():
             raise InputError(f"node configuration: data-dir {data_dir} is not a folder")
         limits = {keys[key]: value for key, value in config.items() if key in keys}
-        check_limits(limits, "node configuration")
+        validate(Limits, limits, "node configuration")
         return cls(data_dir, Path(str(config.get("state-dir", "state"))).resolve(), limits)
 
     def localise(self, setup: Setup) -> Setup:

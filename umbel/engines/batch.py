@@ -1,5 +1,6 @@
 """Many runs at once. `python -m umbel.engines.batch SCRATCH` is the Ray driver that `run_batch` starts."""
 
+import logging
 import sys
 from contextlib import ExitStack
 from pathlib import Path
@@ -57,10 +58,10 @@ def _drive(batch: Batch) -> Failures:
     import ray
 
     first = next(iter(batch.runs.values())).scenario
-    size = {} if batch.ray_address else {"num_cpus": batch.workers * first.threads, "object_store_memory": 80 * 2**20}
-    ray.init(include_dashboard=False, logging_level="ERROR", **size)
-    share = {"num_cpus": first.threads, "num_gpus": gpu_share(batch.workers) if uses_gpu(first) else 0}
-    task = ray.remote(**share)(_attempt)  # Ray repeats a task whose worker died, and the run then resumes.
+    cpus, store_bytes = (None, None) if batch.ray_address else (batch.workers * first.threads, 80 * 2**20)
+    ray.init(num_cpus=cpus, object_store_memory=store_bytes, include_dashboard=False, logging_level=logging.ERROR)
+    # Ray repeats a task whose worker died, and the run then resumes.
+    task = ray.remote(num_cpus=first.threads, num_gpus=gpu_share(batch.workers) if uses_gpu(first) else 0)(_attempt)
     running = {
         out: task.remote(setup, out, max(1, batch.workers // len(batch.runs))) for out, setup in batch.runs.items()
     }

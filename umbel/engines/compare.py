@@ -107,8 +107,8 @@ def _plan(
     if isinstance(seeds, int):
         first = load_scenario(source, {key: values[0] for key, values in sweep.items()}).seed
         seeds = range(first, first + min(seeds, MAX_RUNS + 1))
-    combinations = list(
-        itertools.islice(itertools.product(*sweep.values(), strategies, dict.fromkeys(seeds)), MAX_RUNS + 1)
+    combinations: list[tuple[Any, ...]] = list(
+        itertools.islice(itertools.product(*sweep.values(), strategies, dict.fromkeys(map(int, seeds))), MAX_RUNS + 1)
     )
     if not 0 < len(combinations) <= MAX_RUNS:
         raise InputError(f"a comparison has between 1 and {MAX_RUNS:,} runs")

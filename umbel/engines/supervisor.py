@@ -44,17 +44,23 @@ def supervise(command: Sequence[str], scratch: Path, environment: dict[str, str]
         try:
             while not relay.ended():
                 if ((scratch / _EXITED).exists() or supervisor.poll() is not None) and not relay.ended():
-                    tail = "\n".join(log.read_text(errors="replace").splitlines()[-25:])
+                    tail = _last_words(log.read_text(errors="replace").splitlines())
                     raise RunError(f"{Path(command[0]).name} ended before the run did. Its last words:\n{tail}")
                 time.sleep(0.05)
         finally:
             supervisor.communicate()
 
 
+def _last_words(lines: list[str]) -> str:
+    """Return the lines that name errors, since the cause is often far above the end."""
+    return "\n".join((list(dict.fromkeys(line for line in lines if "Error: " in line)) or lines)[-15:])
+
+
 def main(scratch: Path, command: list[str]) -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    child, me, seen = subprocess.Popen(command, stdin=subprocess.DEVNULL), psutil.Process(), set()
+    child, me = subprocess.Popen(command, stdin=subprocess.DEVNULL), psutil.Process()
+    seen: set[psutil.Process] = set()
     while not select.select([sys.stdin], [], [], 0.5)[0]:
         if sys.platform != "linux":  # Elsewhere an orphan leaves the tree, so it has to be remembered.
             seen.update(me.children(recursive=True))

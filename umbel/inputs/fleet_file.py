@@ -36,10 +36,6 @@ def device_name(text: str, where: str) -> str:
     return name
 
 
-def check_limits(values: dict[str, float], where: str) -> None:
-    validate(Limits, {key: value for key, value in values.items() if key in Limits.model_fields}, where)
-
-
 def read_fleet_rows(file: Path) -> list[tuple[str, dict[str, float]]]:
     """Return each device's name, and the values that the file gives for it."""
     sheet = read_sheet(file, ("device", *COLUMNS), FLEET_LIMIT_BYTES, MAX_DEVICES)
@@ -52,7 +48,7 @@ def read_fleet_rows(file: Path) -> list[tuple[str, dict[str, float]]]:
         if name.lower() in ("total", "sum", "average", "mean") or (not cells and len(sheet.columns) > 1):
             raise sheet.error(line, f"{name!r} looks like a note or a summary, not a device. Delete the row.")
         rows[name] = _numbers(sheet, line, cells)
-        check_limits(rows[name], where)
+        validate(Limits, {key: value for key, value in rows[name].items() if key in Limits.model_fields}, where)
     return list(rows.items())
 
 

@@ -10,7 +10,13 @@ from umbel.errors import InputError, suggest
 from umbel.scenario import Devices, Job, Radio, Scenario, Training
 
 Model = TypeVar("Model", bound=BaseModel)
-_SECTIONS = {"the top level": Scenario, "[devices]": Devices, "[radio]": Radio, "[training]": Training, "[[jobs]]": Job}
+_SECTIONS: dict[str, type[BaseModel]] = {
+    "the top level": Scenario,
+    "[devices]": Devices,
+    "[radio]": Radio,
+    "[training]": Training,
+    "[[jobs]]": Job,
+}
 
 
 def validate(model: type[Model], data: Any, where: str, prefix: tuple[str, ...] = ()) -> Model:

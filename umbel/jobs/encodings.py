@@ -56,7 +56,7 @@ class Codec:
         values = self.layout.split(change)[2]
         with np.errstate(all="ignore"):  # What is not finite stays so, and the server refuses it.
             if self.kind == "float16":
-                parts = [values.astype(np.float16)]
+                parts: list[Array] = [values.astype(np.float16)]
             elif self.kind == "int8":
                 blocks = np.pad(values, (0, -len(values) % INT8_BLOCK)).reshape(-1, INT8_BLOCK)
                 scales = np.abs(blocks).max(axis=1, keepdims=True) / 127

@@ -52,7 +52,7 @@ class Network:
             self.model = build_model(job.model, spec.shape, spec.outputs).float().to(hardware)
         if job.fold_pooling and hardware.type == "cpu":
             fold_pooling(self.model)
-        self.parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        self.parameters: list[Tensor] = [tensor for tensor in self.model.parameters() if tensor.requires_grad]
         if not self.parameters:
             raise InputError(f"{job.model} has no parameter to train")
         saved = {id(tensor) for tensor in self.model.state_dict(keep_vars=True).values()}
@@ -104,7 +104,7 @@ class Network:
         """Return the state as flat bytes, or its change from the state `less`."""
         state = np.empty(self.layout.bytes, dtype=np.uint8)
         now = [torch.cat([t.reshape(-1) for t in kind]) if kind else torch.empty(0) for kind in self._buffer_tensors()]
-        before = (0, 0, 0) if less is None else self.layout.split(less)
+        before: tuple[Array | int, ...] = (0, 0, 0) if less is None else self.layout.split(less)
         with np.errstate(all="ignore"):
             for part, tensor, old in zip(self.layout.split(state), (*now, self.flat), before, strict=True):
                 np.subtract(tensor.detach().cpu().numpy(), old, out=part, casting="unsafe")

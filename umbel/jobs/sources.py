@@ -101,7 +101,7 @@ def _download(name: str, data_dir: Path) -> dict[str, Array]:
     print(
         f"Making {data_dir / name}.npz through torchvision, which downloads the files that it lacks.", file=sys.stderr
     )
-    arrays = {}
+    arrays: dict[str, Array] = {}
     try:
         for split in ("train", "test"):
             if name == "svhn":

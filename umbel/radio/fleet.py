@@ -49,7 +49,9 @@ class Fleet:
         count, columns = scenario.devices.count, {}
         for key in Limits.model_fields:
             ends = getattr(scenario.devices, key)
-            columns[key] = stream(scenario.seed, key).uniform(*ends, count) if ends else np.full(count, np.inf)
+            columns[key] = (
+                stream(scenario.seed, key).uniform(ends[0], ends[1], count) if ends else np.full(count, np.inf)
+            )
         place_m = scatter(count, scenario.radio.cell_radius_m, stream(scenario.seed, "position"))
         columns |= {"x_m": place_m.real, "y_m": place_m.imag}
         return cls._filled(list(map(str, range(count))), columns, known or {})

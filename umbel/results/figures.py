@@ -18,7 +18,7 @@ Runs = Mapping[str, list[Result]]
 TIMELINE_ROUNDS = 8
 MOST_NAMED_DEVICES = 40
 MOST_VECTOR_MARKS = 1500
-STYLE = {
+STYLE: Any = {
     "font.size": 8.5,
     "axes.titlesize": 9,
     "axes.spines.top": False,
@@ -196,7 +196,7 @@ def _cell(runs: Runs) -> Figure:
         )
         axis.add_patch(Circle((0, 0), radius_m, fill=False, color="0.4"))
         axis.plot(0, 0, "^", color="tab:red")
-        axis.set(xlabel="x (m)", ylabel="y (m)", title=label)
+        axis.set(xlabel="x (m)", ylabel="y (m)" * (axis in axes[:, 0]), title=label)
         figure.colorbar(image, cax=axis.inset_axes((1.03, 0, 0.04, 1))).ax.set_title("tasks", fontsize=7)
     for axis in axes.flat[len(runs) :]:
         axis.remove()

@@ -72,7 +72,7 @@ class Aggregation:
         rule = self._rule
         if rule.server_learning_rate is None or rule.momentum is None:
             return mean, []
-        first, second = (*self.moments, 0.0, 0.0)[:2]
+        first, second = [*self.moments, np.zeros_like(mean), np.zeros_like(mean)][:2]
         if rule.kind == "fedavgm":
             first = rule.momentum * first + mean
             return rule.server_learning_rate * first, [first]

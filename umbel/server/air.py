@@ -37,17 +37,20 @@ class Grant:
             else:
                 flat_s = row.end_s - (row.energy_j - self.battery_j) / row.power_w
             stop_s, status = min((stop_s, status), (flat_s, "battery"))
-        if stop_s >= row.end_s:
+        if stop_s >= row.end_s or not row.compute_s:  # A free probe takes no time, so nothing cuts it.
             return row
-        left_s, done = max(stop_s - row.start_s, 0.0), {}
+        cut, left_s = replace(row, status=status), max(stop_s - row.start_s, 0.0)
         for phase in ("download_s", "compute_s", "wait_s", "upload_s"):
-            done[phase] = min(getattr(row, phase), left_s)
-            left_s -= done[phase]
-        computed, sent = done["compute_s"] / row.compute_s, done["upload_s"] / row.upload_s
-        work = {"samples": int(row.samples * computed), "cycles": row.cycles * computed, "bits": int(row.bits * sent)}
-        return replace(
-            row, status=status, compute_j=row.compute_j * computed, upload_j=row.upload_j * sent, **done, **work
-        )  # type: ignore[arg-type]
+            setattr(cut, phase, min(getattr(row, phase), left_s))
+            left_s -= getattr(cut, phase)
+        computed, sent = cut.compute_s / row.compute_s, cut.upload_s / row.upload_s
+        cut.samples, cut.cycles, cut.compute_j = (
+            int(row.samples * computed),
+            row.cycles * computed,
+            row.compute_j * computed,
+        )
+        cut.bits, cut.upload_j = int(row.bits * sent), row.upload_j * sent
+        return cut
 
 
 def price(link: Link, running: list[Grant], over: list[Grant]) -> None:

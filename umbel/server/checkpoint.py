@@ -11,7 +11,7 @@ import safetensors.numpy
 from umbel.arrays import Array
 from umbel.errors import InputError
 from umbel.files import write
-from umbel.scenario import differences
+from umbel.scenario import Scenario, differences
 from umbel.state import UnsavableError, freeze, restore
 
 FORMAT = 1
@@ -22,7 +22,7 @@ MAY_CHANGE = ("max_rounds", "reply_timeout_s")
 def save(folder: Path, facts: dict[str, Any], parts: Mapping[str, Any]) -> str | None:
     """Write the checkpoint. If a plug-in's state cannot be saved, write and return the reason instead."""
     header: dict[str, Any] = {"format": FORMAT, "facts": facts, "parts": {}}
-    arrays = {}
+    arrays: dict[str, Array] = {}
     try:
         for name, part in parts.items():
             header["parts"][name], own = freeze(part)
@@ -60,7 +60,8 @@ class Checkpoint:
         return cls(header["facts"], header["parts"], arrays)
 
     def check_same(self, scenario: dict[str, Any], data: dict[str, Any]) -> None:
-        changes = [c for c in differences(self.facts["scenario"], scenario) if c[0] not in MAY_CHANGE]
+        stored = Scenario.model_validate(self.facts["scenario"]).plain()  # A key added since then takes its default.
+        changes = [c for c in differences(stored, scenario) if c[0] not in MAY_CHANGE]
         changes += differences(self.facts["data"], data, "data")
         if scenario["max_rounds"] < self.facts["scenario"]["max_rounds"]:
             changes.append(("max_rounds", self.facts["scenario"]["max_rounds"], scenario["max_rounds"]))

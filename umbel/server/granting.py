@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -52,7 +52,7 @@ class Round:
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> Self:
         grants = [Grant(**grant | {"row": TaskRow(**grant["row"])}) for grant in plain["grants"]]
-        return cls(**plain | {"probes": [TaskRow(**row) for row in plain["probes"]], "grants": grants})
+        return replace(cls(**plain), probes=[TaskRow(**row) for row in plain["probes"]], grants=grants)
 
 
 @dataclass

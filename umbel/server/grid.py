@@ -106,12 +106,14 @@ class SimulatedNodes(GridTransport):
                     again = Message(message.content, message.metadata.dst_node_id, message.metadata.message_type)
                     reply = self._send([again])[0][1]
             if reply.has_error():
-                raise RunError(f"the simulation's workers died, perhaps for lack of memory: {reply.error.reason[:300]}")
+                raise RunError(
+                    f"the simulation's workers died, perhaps for lack of memory: {reply.error.reason!s:.300}"
+                )
             replies.append(reply)
         return replies
 
     def _send(self, messages: list[Message]) -> list[tuple[Message, Message]]:
-        sent = dict(zip(self.grid.push_messages(messages), messages, strict=True))
+        sent = dict(zip(map(str, self.grid.push_messages(messages)), messages, strict=True))
         return [(sent[reply.metadata.reply_to_message_id], reply) for reply in self._pull(sent, 0.004, float("inf"))]
 
     def unpack(self, replies: Iterable[Message]) -> list[Reply]:

@@ -15,7 +15,9 @@ from umbel.arrays import Array
 from umbel.client import wire
 from umbel.client.messages import Holding, Order, Reply, Setup
 from umbel.errors import InputError, RunError
-from umbel.inputs.fleet_file import check_limits, device_name, load_fleet
+from umbel.inputs.fleet_file import device_name, load_fleet
+from umbel.inputs.validation import validate
+from umbel.scenario import Limits
 from umbel.server.grid import GridTransport, request, wrapped
 from umbel.server.places import in_joining_order, place_of
 from umbel.server.transport import Census
@@ -45,7 +47,8 @@ class DeployedNodes(GridTransport):
         super().__init__(grid)
         self._members: dict[str, Member] = {}
         self._ids: dict[str, int] = {}  # Of the members whose data has been seen in this process.
-        self._asked: dict[str, tuple[str, int, float]] = {}
+        self._asked: dict[str, tuple[str, int]] = {}  # The name and node of each unanswered question.
+        self._ask_again_s: dict[int, float] = {}
         self._census: Census | None = None
         self._sent: dict[int, tuple[str, Order]] = {}
         self._nodes: dict[str, int] = {}
@@ -81,17 +84,14 @@ class DeployedNodes(GridTransport):
     def _look(self, setup: Setup) -> tuple[dict[str, int], dict[str, tuple[int, Member]]]:
         """Ask new nodes what they hold, and collect the answers that have come. It never waits."""
         online = {node.name or str(node.node_id): node.node_id for node in self.grid.get_nodes()}
-        now_s = time.monotonic()
-        self._asked = {key: asked for key, asked in self._asked.items() if now_s < asked[2] + ASK_AGAIN_AFTER_S}
-        pending = {node for _, node, _ in self._asked.values()}
         for name, node in online.items():
-            if self._ids.get(name) != node and node not in pending:
+            if self._ids.get(name) != node and time.monotonic() >= self._ask_again_s.get(node, 0):
+                self._ask_again_s[node] = time.monotonic() + ASK_AGAIN_AFTER_S
                 message = request(setup.model_dump_json(), (), {}, node, ttl=ASK_AGAIN_AFTER_S)
-                self._asked |= {key: (name, node, now_s) for key in self.grid.push_messages([message]) if key}
-        arrivals, unanswered = {}, [key for key in self._asked if not key.startswith("answered ")]
-        for reply in self.grid.pull_messages(unanswered) if unanswered else ():
-            key = reply.metadata.reply_to_message_id
-            name, node, _ = self._asked[f"answered {key}"] = self._asked.pop(key)
+                self._asked |= {key: (name, node) for key in self.grid.push_messages([message]) if key}
+        arrivals = {}
+        for reply in self.grid.pull_messages(list(self._asked)) if self._asked else ():
+            name, node = self._asked.pop(reply.metadata.reply_to_message_id)
             try:
                 arrivals[name] = node, Member(**self._open(reply)[0])
             except (RunError, KeyError, TypeError, ValueError) as error:
@@ -108,7 +108,7 @@ class DeployedNodes(GridTransport):
             return
         try:
             new.device = known.device if known else self._place(setup, name, new)
-            check_limits(new.limits, "its limits")
+            validate(Limits, new.limits, "its limits")
             load_fleet(setup.scenario).revised({new.device: (name, new.limits)})
         except InputError as error:
             log.warning("Node %s cannot join: %s", name, error)

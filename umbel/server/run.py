@@ -43,10 +43,10 @@ class Run:
         self._experiment = experiment = Experiment(setup, transport.census(setup), stack, transport.evaluation_threads)
         self.scenario, self.learners, self._data = experiment.scenario, experiment.learners, experiment.describe_data()
         self.coordinator = coordinator = experiment.coordinator(self._probe)
-        self._parts = {"transport": transport, "coordinator": coordinator}
-        self._parts |= {"strategy": coordinator.strategy, "allocator": coordinator.allocator}  # type: ignore[dict-item]
-        self._parts |= {f"job {name}": learner for name, learner in self.learners.items()}  # type: ignore[misc]
-        self._facts = {"id": secrets.token_hex(8), "wall_s": 0.0, "barren": {}, "ledgers": {}}
+        self._parts: dict[str, Any] = {"transport": transport, "coordinator": coordinator}
+        self._parts |= {"strategy": coordinator.strategy, "allocator": coordinator.allocator}
+        self._parts |= {f"job {name}": learner for name, learner in self.learners.items()}
+        self._facts: dict[str, Any] = {"id": secrets.token_hex(8), "wall_s": 0.0, "barren": {}, "ledgers": {}}
         if saved:
             saved.check_same(self.scenario.plain(), self._data)
             self._facts = saved.facts

@@ -28,7 +28,7 @@ def check_plan(snapshot: Snapshot, plan: Plan) -> Work:
     samples = np.array([task.samples or job.samples[task.device] * job.local_epochs for job, task in pairs], dtype=int)
     cycles = samples * np.array([job.cycles_per_sample[task.device] for job, task in pairs])
     index, download_s = np.array([job.index for job in jobs]), np.array([job.download_s for job in jobs])
-    limits = {}
+    limits: dict[str, Array] = {}
     for key, equation in (("cpu_hz", 18), ("power_w", 17)):
         low, high = getattr(fleet, f"min_{key}")[device], getattr(fleet, f"max_{key}")[device]
         if fixed := [place for place, task in enumerate(tasks) if getattr(task, key) is not None]:

@@ -31,7 +31,7 @@ def solve_milp(delay_s: Array, reward: Array, count: int) -> tuple[Array, Array]
     problem.solve(solver=cp.HIGHS, mip_rel_gap=0.0, mip_abs_gap=0.0)
     if problem.status != cp.OPTIMAL or grant.value is None:
         raise RunError(f"HiGHS could not solve problem (10): {problem.status}")
-    users, blocks = np.nonzero(grant.value > 0.5)
+    users, blocks = np.nonzero(np.asarray(grant.value) > 0.5)
     return users, blocks
 
 

@@ -89,7 +89,12 @@ def _cells() -> Iterator[Snapshot]:
         itertools.product(("noma", "fdma", "tdma", "ofdma"), ("per-job", "shared"))
     ):
         blocks = 2 if sharing == "shared" else 7
-        radio = {"access": access, "sharing": sharing, "blocks": blocks, "block_interference_w": [1e-14, 1e-12]}
+        radio: dict[str, Any] = {
+            "access": access,
+            "sharing": sharing,
+            "blocks": blocks,
+            "block_interference_w": [1e-14, 1e-12],
+        }
         yield make_snapshot(seed, *next(sizes), fleet={"min_power_w": 0.01 * (seed % 2)}, **radio)
 
 

@@ -33,8 +33,7 @@ def choose(
 ) -> tuple[Array, Array]:
     """Return devices and their samples. Each device in turn is replaced by the one that suits the others best."""
     fleet, held = snapshot.fleet, job.samples[free]
-    full_batches = job.batch_size is None and demand.steps > 1
-    batch = held if full_batches else np.minimum(held, job.batch_size if demand.steps > 1 else demand.batch)
+    batch = np.minimum(held, (job.batch_size or held) if demand.steps > 1 else demand.batch)
     fitting = demand.compute_s * fleet.max_cpu_hz[free] / (batch * job.cycles_per_sample[free])
     steps = np.clip(np.floor(fitting + 0.1), 1, demand.steps)
     samples = (steps * batch).astype(int)

@@ -85,9 +85,15 @@ class Paced(Strategy):
     def _demand(self, option: Options, way: int, round_s: float) -> Demand:
         compute_s = round_s - option.fixed_s - option.upload_s[way]
         compute_j = option.energy_j(np.array([round_s]))[0, way] - option.upload_j[way]
-        amounts = (int(column[way]) for column in (option.count, option.steps, option.batch))
+        count, steps, batch = (int(column[way]) for column in (option.count, option.steps, option.batch))
         return Demand(
-            *amounts, compute_s, round_s, option.capacitance, compute_j / (compute_j + self.price_w * round_s)
+            count,
+            steps,
+            batch,
+            compute_s,
+            round_s,
+            option.capacitance,
+            compute_j / (compute_j + self.price_w * round_s),
         )
 
     def _slack(self, snapshot: Snapshot, tasks: list[Task]) -> float:
