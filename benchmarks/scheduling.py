@@ -28,7 +28,6 @@ LEVERS = {
 LEVERED = "paced(fewer_devices=false)"
 """Momentum amplifies the noise of a round, so it wants the whole budget of devices."""
 SLACKS = (1.0, 1.15, 1.3, 1.6, 2.0, 3.0)
-FINALISTS = 2
 HEADER = [*SCENARIOS, "all three"]
 
 
@@ -107,21 +106,24 @@ def levers(grid: Grid) -> None:
 
 
 def rivals(grid: Grid) -> None:
-    """Run each rival at its fastest for as long as `paced` took, then let the closest finish and sweep their slack."""
-    ours = grid.run(cases("paced"))
+    """Run each rival at its fastest for as long as `paced` took, on two seeds. Then sweep the closest in full."""
+    ours = grid.run(cases("paced", seeds=SEEDS[:2]))
     names = [name for name in registry.built_in("strategy") if name not in ("paced", "matching-ja", "gradient-milp")]
     rows, gaps = (
         [["strategy with optimal", "runs that ended as soon as paced", "largest gap to a target then (points)"]],
         {},
     )
     for name in names:
-        limits = [replace(case, until_s=run.time_s) for case, run in zip(cases(name), ours, strict=True)]
+        limits = [
+            replace(case, until_s=run.time_s) for case, run in zip(cases(name, seeds=SEEDS[:2]), ours, strict=True)
+        ]
         shortfalls = [_shortfall(run, case.until_s) for run, case in zip(grid.run(limits), limits, strict=True)]
         gaps[name] = np.mean(shortfalls)
         rows.append([name, f"{sum(gap <= 0 for gap in shortfalls)} of {len(ours)}", f"{100 * gaps[name]:.1f}"])
     print(markdown(rows), flush=True)
     rows = [["paced's gain in time / energy, at slack", *map(str, SLACKS)]]
-    for name in (*sorted(gaps, key=gaps.get)[:FINALISTS], OPPONENT):
+    ours = grid.run(cases("paced"))
+    for name in (min(gaps, key=gaps.get), OPPONENT):
         grid.run(cases(name))
         swept = ([grid.reprice(case, f"optimal(slack={slack})") for case in cases(name)] for slack in SLACKS)
         rows.append([name.partition("+")[0], *(gain(runs, ours) for runs in swept)])

@@ -13,10 +13,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
+import psutil
+
 SERVER_ADDRESS = "10.77.0.1"
 _ENTER = """
 mount -t tmpfs none /srv && mkdir -p "$2" && mount --bind "$1" "$2" && mount -t tmpfs none "$3" && cd "$2" || exit 1
-shift 3; "$@"; exit $?
+echo up; sleep infinity & wait
 """
 
 
@@ -52,17 +54,25 @@ class Hosts:
 
     def popen(self, host: str, *command: object, **options: Any) -> subprocess.Popen[str]:
         """Start a command on a host, in its folder."""
-        mount = f"/srv/umbel/{'server' if host == 'server' else 'node'}"
-        words = ["ip", "netns", "exec", self._space(host), "setpriv", "--pdeathsig", "KILL"]
-        words += ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc", "sh", "-c", _ENTER, "enter"]
-        words += [str(self.folder(host)), mount, str(self.root), *map(str, command)]
+        (first,) = psutil.Process(self._power_on(host).pid).children()
+        words = ["nsenter", "--target", str(first.pid), "--net", "--mount", "--pid", "--wd", *map(str, command)]
         environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "no_proxy": "*"}
         with self.log(host).open("a") as log:
-            process = subprocess.Popen(
-                words, env=environment, text=True, **{"stdout": log, "stderr": subprocess.STDOUT} | options
-            )
-        self._processes.setdefault(host, []).append(process)
-        return process
+            options = {"stdout": log, "stderr": subprocess.STDOUT} | options
+            self._processes[host].append(subprocess.Popen(words, env=environment, text=True, **options))
+        return self._processes[host][-1]
+
+    def _power_on(self, host: str) -> subprocess.Popen[str]:
+        """Return the process that holds a host's view of processes and files. All of the host ends with it."""
+        if host not in self._processes:
+            mount = f"/srv/umbel/{'server' if host == 'server' else 'node'}"
+            words = ["ip", "netns", "exec", self._space(host), "setpriv", "--pdeathsig", "KILL"]
+            words += ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc", "sh", "-c", _ENTER, "enter"]
+            words += [str(self.folder(host)), mount, str(self.root)]
+            self._processes[host] = [subprocess.Popen(words, stdout=subprocess.PIPE, text=True)]
+            if self._processes[host][0].stdout.readline() != "up\n":
+                raise OSError(f"the host {host} could not be set up")
+        return self._processes[host][0]
 
     def call(self, host: str, *command: object, limit_s: float = 120) -> tuple[int, str]:
         process = self.popen(host, *command, stdout=subprocess.PIPE)
@@ -80,8 +90,10 @@ class Hosts:
 
     def kill(self, host: str) -> None:
         """End everything on a host at once, as a power cut would."""
-        for process in self._processes.pop(host, []):
-            process.kill()
+        processes = self._processes.pop(host, [])
+        for holder in processes[:1]:
+            holder.kill()
+        for process in processes:
             process.wait()
 
     def _space(self, host: str) -> str:

@@ -88,4 +88,5 @@ def spawn():
     yield start
     for process in started:
         process.kill()
-        process.communicate()
+        process.wait()
+        process.stdout.close()

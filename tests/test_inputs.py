@@ -100,7 +100,7 @@ def test_a_scenario_saved_on_windows_in_another_folder(small, tmp_path):
     "text",
     [
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
-        "My fleet;;\n;;\nDevice; Max CPU Hz ;MAX_POWER_W;\nnorth;2,5E+09;0,5;\n;;\n Zoë ;1e9;0,250;\n",
+        "My fleet;;\n;;\nDevice; Max CPU Hz ;MAX_POWER_W;Notes\nnorth;2,5E+09;0,5;on the roof\n;;\n Zoë ;1e9;0,250;\n",
         'max_power_w\tdevice\tmax_cpu_hz\n0.5\t"north"\t2500000000\n.25\tZoe\u0308\t1e9',
     ],
 )

@@ -12,6 +12,8 @@ from umbel.errors import InputError, suggest
 from umbel.inputs.text import read_text
 
 HEADER_WITHIN_ROWS = 50
+NOTES = ("note", "notes", "comment", "comments", "remark", "remarks", "description")
+"""Columns that are passed over. Any other unknown one may be a misspelling, and is refused."""
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?", re.ASCII | re.IGNORECASE)
 _MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 
@@ -51,7 +53,7 @@ def read_sheet(file: Path, known: Collection[str], limit_bytes: int, limit_rows:
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
         for cells in reader:
             filled = [(name, cell.strip()) for name, cell in itertools.zip_longest(header, cells, fillvalue="")]
-            row = {name: cell for name, cell in filled if cell}
+            row = {name: cell for name, cell in filled if cell and name not in NOTES}
             if reader.line_num <= header_line or not row:
                 continue
             if "" in row:
@@ -63,7 +65,7 @@ def read_sheet(file: Path, known: Collection[str], limit_bytes: int, limit_rows:
         raise InputError(f"{file}: not valid CSV: {error}") from None
     if not rows:
         raise InputError(f"{file}: there is no row under the header")
-    return Sheet(file, [name for name in header if name], rows, _decimal_marks(rows, delimiter))
+    return Sheet(file, [name for name in header if name in known], rows, _decimal_marks(rows, delimiter))
 
 
 def _find_header(file: Path, text: str, known: Collection[str]) -> tuple[str, int, list[str]]:
@@ -76,7 +78,7 @@ def _find_header(file: Path, text: str, known: Collection[str]) -> tuple[str, in
     matches, delimiter, line, header = max(candidates, key=lambda candidate: candidate[0], default=(0, ",", 0, []))
     if not matches:
         raise InputError(f"{file}: no header row was found. The columns are: {', '.join(known)}.")
-    for name in filter(None, header):
+    for name in (name for name in header if name and name not in NOTES):
         if name not in known:
             raise InputError(f"{file}, line {line}: unknown column {name!r}. {suggest(name, known)}")
         if header.count(name) > 1:
