@@ -17,7 +17,7 @@ def test_ledger_and_weights_do_not_depend_on_workers(run, model):
         assert (one.path / file).read_bytes() == (two.path / file).read_bytes()
 
 
-def test_recorded_steps_learn_what_the_cpu_learns(run):
+def test_the_gpu_learns_what_the_cpu_learns(run):
     runs = [run({"hardware": hardware, "jobs.a.model": "lenet"}) for hardware in ("cpu", "cuda")]
     cpu, gpu = (safetensors.numpy.load_file(result.path / "models/a.safetensors") for result in runs)
     for name in cpu:

@@ -11,8 +11,7 @@ from torch import Tensor, nn
 
 from umbel.arrays import Array
 from umbel.jobs.augment import AUGMENTATIONS
-from umbel.jobs.models import BUILT_IN
-from umbel.jobs.network import LOSSES, Network, named_function
+from umbel.jobs.network import Network, named_function
 from umbel.scenario import Job
 
 SLAB_VALUES = 400_000
@@ -56,12 +55,6 @@ class Trainer:
         self._plain = job.optimiser.kind == "sgd" and not (job.optimiser.momentum or job.optimiser.weight_decay)
         self._mu = job.aggregator.mu if job.aggregator.kind == "fedprox" else 0.0
         self._start: list[Tensor] = []
-        # A user's code may branch on its data, which a recorded CUDA graph would not follow.
-        self._records = (
-            network.flat.is_cuda and self._plain and not self._mu and job.model in BUILT_IN and job.loss in LOSSES
-        )
-        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor, Tensor, Tensor]] = {}
-        self._descent = torch.zeros((), device=network.hardware)
 
     def train(self, fetch: Fetch, held: int, samples: int, rate: float, rng: np.random.Generator) -> Losses:
         """Train the loaded model on `samples` of the device's `held` samples."""
@@ -69,11 +62,9 @@ class Trainer:
         network.model.train()
         if self._mu:
             self._start = [parameter.detach().clone() for parameter in network.parameters]
-        if self._records:
-            self._descent.fill_(-rate)
-        step = self._replay if self._records else partial(self._step, self._optimiser(rate))
+        update = self._optimiser(rate)
         plan = batches(held, samples, held if job.batch_size == "full" else job.batch_size, rng)
-        losses = [step(x, y) for x, y in self._feed(fetch, plan)]
+        losses = [self._step(update, x, y) for x, y in self._feed(fetch, plan)]
         return _summarise(losses, math.ceil(held / len(plan[0])))
 
     def probe(self, fetch: Fetch, held: int) -> tuple[float, float]:
@@ -134,33 +125,6 @@ class Trainer:
                 )
             update(parameters, gradients)
         return losses.detach()
-
-    def _replay(self, x: Tensor, y: Tensor) -> Tensor:
-        """Take a step as one launch of a CUDA graph, since small models spend most of their time launching kernels."""
-        if len(y) not in self._graphs:
-            self._graphs[len(y)] = self._record(x.clone(), y.clone())
-        graph, fixed_x, fixed_y, losses = self._graphs[len(y)]
-        fixed_x.copy_(x)
-        fixed_y.copy_(y)
-        graph.replay()
-        return losses.clone()
-
-    def _record(self, x: Tensor, y: Tensor) -> tuple[torch.cuda.CUDAGraph, Tensor, Tensor, Tensor]:
-        def update(parameters: list[Tensor], gradients: list[Tensor]) -> None:
-            self.network.flat.addcmul_(torch.cat([gradient.reshape(-1) for gradient in gradients]), self._descent)
-
-        state, random_state = self.network.state(), torch.cuda.get_rng_state()
-        graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-        side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):
-            self._step(update, x, y)  # Libraries choose their kernels on a first call, which cannot be recorded.
-            graph.capture_begin(pool=next((known[0].pool() for known in self._graphs.values()), None))
-            losses = self._step(update, x, y)
-            graph.capture_end()
-        torch.cuda.current_stream().wait_stream(side)
-        self.network.load(state)
-        torch.cuda.set_rng_state(random_state)
-        return graph, x, y, losses
 
 
 def _summarise(losses: list[Tensor], first_pass: int) -> Losses:

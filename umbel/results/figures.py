@@ -85,7 +85,8 @@ def _curves(runs: Runs, column: str) -> Figure:
             own = _where(result.rounds, result.rounds["job"] == job.name)
             initial = result.jobs.get(job.name, {}).get("initial", {}).get(column)
             along = own["end_s"], np.arange(1, len(own["job"]) + 1), own["energy_j"].cumsum()
-            for axis, x, origin in zip(row, along, (job.arrival_s, 0, 0), strict=True):
+            began_s = result.tasks["start_s"][result.tasks["job"] == job.name].min(initial=result.time_s)
+            for axis, x, origin in zip(row, along, (began_s, 0, 0), strict=True):
                 axis.plot([origin, *x], np.array([initial, *own[column]], dtype=float), color=colour, alpha=alpha)
         for axis, label in zip(row, ("time (s)", "the job's rounds", "the job's energy (J)"), strict=True):
             axis.set(xlabel=label, title=job.name)
