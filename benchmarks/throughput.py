@@ -112,7 +112,7 @@ def marks(printed: str, rounds: int) -> np.ndarray:
     """Return each round's end time and loss."""
     found = np.array(re.findall(r"^ROUND (\S+) (\S+)", printed, re.MULTILINE), dtype=float)
     if len(found) != rounds:
-        sys.exit(f"expected {rounds} rounds, and got:\n{printed[-3000:]}")
+        sys.exit(f"expected {rounds} rounds, and got:\n{printed}")
     return found
 
 

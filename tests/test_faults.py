@@ -206,13 +206,42 @@ def test_sigkill_then_resume(spawn, cli, scenario_file, tmp_path, engine, strate
     assert same_results(out, tmp_path / "whole")
 
 
-@pytest.mark.parametrize(("engine", "marker"), [("direct", "umbel.engines.worker"), ("flower", "ray::ClientAppActor")])
-def test_a_dead_worker_changes_nothing(spawn, run, scenario_file, tmp_path, engine, marker):
-    process = spawn("run", scenario_file, "--set", "max_rounds=25", "--engine", engine, "--workers", 2, "--out", "out")
+def test_a_dead_direct_worker_changes_nothing(spawn, run, scenario_file, tmp_path):
+    process = spawn(
+        "run", scenario_file, "--set", "max_rounds=60", "--engine", "direct", "--workers", 2, "--out", "out"
+    )
     wait_for_rounds(tmp_path / "out", 4, process)
-    next(p for p in psutil.Process(process.pid).children(recursive=True) if marker in " ".join(p.cmdline())).kill()
+    psutil.Process(process.pid).children()[0].kill()
     assert process.wait() == 0, process.communicate()[0]
-    assert same_results(tmp_path / "out", run({"max_rounds": 25}).path)
+    assert same_results(tmp_path / "out", run({"max_rounds": 60}).path)
+
+
+DIES_LATE = """
+import os, pathlib, time
+from torch.nn import functional
+
+def loss(outputs, targets):
+    if outputs.requires_grad and pathlib.Path({trigger!r}).exists():
+        if {once}:
+            pathlib.Path({trigger!r}).unlink()
+        time.sleep(1)  # The other worker answers first.
+        os._exit(1)
+    return functional.cross_entropy(outputs, targets, reduction="none")
+"""
+
+
+@pytest.mark.parametrize("once", [True, False])
+def test_ray_workers_that_die_in_a_task(spawn, run, scenario_file, tmp_path, once):
+    """After one death the run goes on. After the last it ends in an error, and can be resumed."""
+    (tmp_path / "dying.py").write_text(DIES_LATE.format(trigger=str(tmp_path / "trigger"), once=once))
+    words = ["--set", "max_rounds=12", "--set", "jobs.a.loss=dying.py:loss", "--workers", 2, "--no-report"]
+    process = spawn("run", scenario_file, *words, "--out", "out")
+    wait_for_rounds(tmp_path / "out", 2, process)
+    (tmp_path / "trigger").touch()
+    printed = process.communicate()[0]
+    assert (process.returncode, "workers died" in printed) == (int(not once), not once), printed
+    (tmp_path / "trigger").unlink(missing_ok=True)
+    assert same_results(umbel.run(out="out", resume=True, workers=1, report=False).path, run({"max_rounds": 12}).path)
 
 
 def test_ctrl_c_leaves_no_process_and_keeps_results(spawn, scenario_file, tmp_path):

@@ -32,8 +32,8 @@ class Model(torch.nn.Module):
 
 
 class Evaluation(CentralEvaluationCallback):
-    def after_central_iteration(self, *arguments, **options):
-        stop, metrics = super().after_central_iteration(*arguments, **options)
+    def after_central_iteration(self, *arguments, **_):
+        stop, metrics = super().after_central_iteration(*arguments, central_iteration=1)  # It would skip round 0.
         if os.environ["PFL_WORKER_RANK"] == "0":
             announce(next(value.overall_value for name, value in metrics if "loss" in str(name).lower()))
         return stop, Metrics()

@@ -143,7 +143,7 @@ def _complete(runs: dict[Path, _Planned], train: Callable[[Iterable[Path]], Fail
     leaders = {runs[folder].learning or folder: folder for folder in done}
     for folder, plan in runs.items():
         leaders.setdefault(plan.learning or folder, folder)
-    first = {folder for folder in runs if folder in leaders.values() or (folder / "checkpoint").exists()} - done
+    first = {*leaders.values(), *(folder for folder in runs if (folder / "checkpoint").exists())} - done
     failures, rest = train(folder for folder in runs if folder in first), []
     for folder in (folder for folder in runs if folder not in first and folder not in done):
         leader, scenario = leaders[runs[folder].learning or folder], runs[folder].scenario

@@ -98,19 +98,28 @@ class SimulatedNodes(GridTransport):
         return [request(text, load, arrays, node) for node, load in loads.items() if load]
 
     def exchange(self, messages: list[Message]) -> list[Message]:
-        """Send again what a dead worker lost. Flower keeps that worker in its pool, so a retry goes out alone."""
+        """Send again what a dead worker lost."""
         replies = []
         for message, reply in self._send(messages):
-            for _ in range(RETRIES):
+            for attempt in range(RETRIES):
                 if reply.has_error():
-                    again = Message(message.content, message.metadata.dst_node_id, message.metadata.message_type)
-                    reply = self._send([again])[0][1]
+                    reply = self._retry(message, shuffle=attempt > 0)
             if reply.has_error():
                 raise RunError(
                     f"the simulation's workers died, perhaps for lack of memory: {reply.error.reason!s:.300}"
                 )
             replies.append(reply)
         return replies
+
+    def _retry(self, message: Message, shuffle: bool) -> Message:
+        """Flower keeps dead workers, and gives a lone message to whichever answered last.
+
+        The dead answer at once, so an empty request to every node leaves a live worker next in line.
+        """
+        if shuffle:
+            setup = wire.unpack(message.content)[0]["setup"]
+            self._send([request(setup, (), {}, node) for node in self._nodes()[: self.workers]])
+        return self._send([Message(message.content, message.metadata.dst_node_id, message.metadata.message_type)])[0][1]
 
     def _send(self, messages: list[Message]) -> list[tuple[Message, Message]]:
         sent = dict(zip(map(str, self.grid.push_messages(messages)), messages, strict=True))
