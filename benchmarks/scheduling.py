@@ -19,7 +19,7 @@ from umbel.strategies import registry
 SCENARIOS = ("compute-bound", "uplink-bound", "skewed")
 SEEDS = range(101, 106)
 """`paced` and the levers were tuned on seeds 0 and 1."""
-FEW_SEEDS = SEEDS[:3]
+FEW_SEEDS = SEEDS[:2]
 OPPONENT = "matching-ja+alternating"
 LEVERS = {
     "training.aggregator": {"kind": "fedavgm", "momentum": 0.8},
@@ -107,7 +107,7 @@ def levers(grid: Grid) -> None:
 
 def rivals(grid: Grid) -> None:
     """Run each rival at its fastest for as long as `paced` took, on two seeds. Then sweep the closest in full."""
-    ours = grid.run(cases("paced", seeds=SEEDS[:2]))
+    ours = grid.run(cases("paced", seeds=FEW_SEEDS))
     names = [name for name in registry.built_in("strategy") if name not in ("paced", "matching-ja", "gradient-milp")]
     rows, gaps = (
         [["strategy with optimal", "runs that ended as soon as paced", "largest gap to a target then (points)"]],
@@ -115,7 +115,7 @@ def rivals(grid: Grid) -> None:
     )
     for name in names:
         limits = [
-            replace(case, until_s=run.time_s) for case, run in zip(cases(name, seeds=SEEDS[:2]), ours, strict=True)
+            replace(case, until_s=run.time_s) for case, run in zip(cases(name, seeds=FEW_SEEDS), ours, strict=True)
         ]
         shortfalls = [_shortfall(run, case.until_s) for run, case in zip(grid.run(limits), limits, strict=True)]
         gaps[name] = np.mean(shortfalls)

@@ -40,7 +40,7 @@ def test_a_job_leaves_the_pool_at_its_target(run):
     result = run({"max_rounds": 40, "jobs.a.target_accuracy": 0.3, "jobs.b.max_devices": 8, "strategy": "random"})
     own = result.rounds["job"] == "a"
     accuracies, last = result.rounds["accuracy"][own], result.rounds["round"][own][-1]
-    assert accuracies[-1] >= 0.5 > accuracies[:-1].max(initial=0)
+    assert accuracies[-1] >= 0.3 > accuracies[:-1].max(initial=0)
     assert (result.jobs["a"]["reached"], result.jobs["a"]["time_s"]) == (True, result.rounds["end_s"][own][-1])
     assert list(result.tasks["job"][result.tasks["round"] == last + 1]) == ["b"] * 8
     assert (result.jobs["b"]["reached"], result.jobs["b"]["time_s"], result.jobs["b"]["rounds"]) == (False, None, 40)
