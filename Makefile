@@ -10,7 +10,7 @@ test: .venv/installed
 	$(BIN)/pytest -n 2 --dist worksteal
 
 test-deploy: .venv/installed
-	$(BIN)/pytest -m deploy -n 2
+	$(BIN)/pytest -m deploy
 
 lint: .venv/installed
 	$(BIN)/ruff check .

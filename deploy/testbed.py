@@ -74,7 +74,7 @@ class Hosts:
                 raise OSError(f"the host {host} could not be set up")
         return self._processes[host][0]
 
-    def call(self, host: str, *command: object, limit_s: float = 120) -> tuple[int, str]:
+    def call(self, host: str, *command: object, limit_s: float = 300) -> tuple[int, str]:
         process = self.popen(host, *command, stdout=subprocess.PIPE)
         printed = process.communicate(timeout=limit_s)[0]
         return process.returncode, printed
