@@ -118,6 +118,11 @@ def test_batch_norm_survives_a_server_optimiser(run):
     assert all(values.min() > 0 for name, values in state.items() if name.endswith("running_var"))
 
 
+def test_the_holdout_is_bounded(run):
+    accuracy = run({"training.test_samples": 7, "max_rounds": 10}).jobs["a"]["holdout_accuracy"]
+    assert 0 < accuracy < 1 and 28 * accuracy == approx(round(28 * accuracy))
+
+
 def test_a_job_may_arrive_late(run):
     result = run({"jobs.b.arrival_s": 1000.0})
     assert result.tasks["start_s"][result.tasks["job"] == "b"].min() == 1000 < result.time_s

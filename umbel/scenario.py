@@ -320,7 +320,7 @@ class Training(Table):
     train_samples: Count | None = None
     """Use this many training samples, drawn by the seed. All if left out."""
     test_samples: Count | None = None
-    """Test on this many samples, the same for every seed. The rest give `holdout_accuracy`."""
+    """Test on this many samples, whatever the seed. Up to four times as many others give `holdout_accuracy`."""
 
 
 class Job(Training):

@@ -28,6 +28,8 @@ from umbel.server.aggregation import Aggregation, completed
 from umbel.server.progress import Profile
 
 SIGNATURE_ENTRIES = 1024
+HOLDOUT_FACTOR = 4
+"""The holdout is at most this many times `test_samples`, which is often set low because the model is slow."""
 
 
 class Learner:
@@ -45,7 +47,8 @@ class Learner:
         if (job.test_samples or 0) > len(self._test.y):
             raise InputError(f"jobs.{job.name}.test_samples: the data has only {len(self._test.y)}")
         order = stream(0, "test").permutation(len(self._test.y))
-        self._deciding, self._holdout = map(np.sort, np.split(order, [job.test_samples or len(order)]))
+        count = job.test_samples or len(order)
+        self._deciding, self._holdout = np.sort(order[:count]), np.sort(order[count : count * (1 + HOLDOUT_FACTOR)])
         self.spec = self._test.spec(job, holding.outputs if holding else 1)
         with about(f"jobs.{job.name}.model"):
             try:
