@@ -96,10 +96,9 @@ def test_hosts_train_through_failures_and_refuse_strangers(cli, site, small):
     server, ledger = site / "server", site / "server/out/tasks.csv"
     (server / "net.py").write_text(OWN_CODE)
     small |= {"devices": {"count": 5}, "max_rounds": 500, "reply_timeout_s": 30.0, "strategy": "round-robin"}
-    small["training"] |= {"upload": "top-k", "max_devices": 4}
-    small["jobs"][0]["model"] = "net.py:build"
+    small["training"] |= {"upload": "top-k", "max_devices": 4, "partition": "iid"}
     for job in small["jobs"]:
-        job |= {"metric": "net.py:stop", "target_above": 1.0}
+        job |= {"model": "net.py:build", "metric": "net.py:stop", "target_above": 1.0}
         del job["target_accuracy"]
     (server / "scenario.toml").write_text(tomli_w.dumps(small))
     assert cli("deploy", "split", server / "scenario.toml", "--out", site)[0] == 0
