@@ -173,7 +173,7 @@ def test_state_that_cannot_be_saved_is_explained(run, tmp_path, caplog):
 
 KILLED = [
     "--set",
-    "max_rounds=25",
+    "max_rounds=80",
     "--set",
     "training.upload=top-k",
     "--set",
@@ -208,22 +208,30 @@ def test_sigkill_then_resume(spawn, cli, scenario_file, tmp_path, engine, strate
 
 def test_a_dead_direct_worker_changes_nothing(spawn, run, scenario_file, tmp_path):
     process = spawn(
-        "run", scenario_file, "--set", "max_rounds=60", "--engine", "direct", "--workers", 2, "--out", "out"
+        "run", scenario_file, "--set", "max_rounds=150", "--engine", "direct", "--workers", 2, "--out", "out"
     )
     wait_for_rounds(tmp_path / "out", 4, process)
     psutil.Process(process.pid).children()[0].kill()
     assert process.wait() == 0, process.communicate()[0]
-    assert same_results(tmp_path / "out", run({"max_rounds": 60}).path)
+    assert same_results(tmp_path / "out", run({"max_rounds": 150}).path)
 
 
 DIES_LATE = """
 import os, pathlib, time
 from torch.nn import functional
+from umbel.strategies.blind import Random
+
+armed, trigger = pathlib.Path({folder!r}, "armed"), pathlib.Path({folder!r}, "trigger")
+
+class Arming(Random):
+    def observe(self, feedback):
+        if feedback.round == 2 and armed.exists():
+            armed.rename(trigger)
 
 def loss(outputs, targets):
-    if outputs.requires_grad and pathlib.Path({trigger!r}).exists():
+    if outputs.requires_grad and trigger.exists():
         if {once}:
-            pathlib.Path({trigger!r}).unlink()
+            trigger.unlink()
         time.sleep(1)  # The other worker answers first.
         os._exit(1)
     return functional.cross_entropy(outputs, targets, reduction="none")
@@ -233,15 +241,16 @@ def loss(outputs, targets):
 @pytest.mark.parametrize("once", [True, False])
 def test_ray_workers_that_die_in_a_task(spawn, run, scenario_file, tmp_path, once):
     """After one death the run goes on. After the last it ends in an error, and can be resumed."""
-    (tmp_path / "dying.py").write_text(DIES_LATE.format(trigger=str(tmp_path / "trigger"), once=once))
-    words = ["--set", "max_rounds=12", "--set", "jobs.a.loss=dying.py:loss", "--workers", 2, "--no-report"]
-    process = spawn("run", scenario_file, *words, "--out", "out")
-    wait_for_rounds(tmp_path / "out", 2, process)
-    (tmp_path / "trigger").touch()
+    (tmp_path / "dying.py").write_text(DIES_LATE.format(folder=str(tmp_path), once=once))
+    (tmp_path / "armed").touch()
+    settings = {"max_rounds": 12, "jobs.a.loss": "dying.py:loss", "strategy": "dying.py:Arming"}
+    words = [word for key, value in settings.items() for word in ("--set", f"{key}={value}")]
+    process = spawn("run", scenario_file, *words, "--workers", 2, "--no-report", "--out", "out")
     printed = process.communicate()[0]
     assert (process.returncode, "workers died" in printed) == (int(not once), not once), printed
+    assert not (tmp_path / "armed").exists() and (tmp_path / "trigger").exists() != once
     (tmp_path / "trigger").unlink(missing_ok=True)
-    assert same_results(umbel.run(out="out", resume=True, workers=1, report=False).path, run({"max_rounds": 12}).path)
+    assert same_results(umbel.run(out="out", resume=True, workers=1, report=False).path, run(settings).path)
 
 
 def test_ctrl_c_leaves_no_process_and_keeps_results(spawn, scenario_file, tmp_path):

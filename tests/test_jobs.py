@@ -91,6 +91,7 @@ def test_folding_keeps_outputs_gradients_and_names(kernel, padding, bias):
     ("changes", "optimiser"),
     [
         ({}, lambda parameters: torch.optim.SGD(parameters, 0.05)),
+        ({"compiled_layers": False}, lambda parameters: torch.optim.SGD(parameters, 0.05)),
         (
             {"optimiser": {"momentum": 0.9, "weight_decay": 0.01}},
             lambda p: torch.optim.SGD(p, 0.05, 0.9, weight_decay=0.01),

@@ -1,13 +1,12 @@
 """The validated description of an experiment. The reference in `docs/scenario.md` is generated from it."""
 
 import re
-from collections.abc import Iterator
 from numbers import Real
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, model_validator
 
-FORMAT = 1
+FORMAT = 2
 MAX_DEVICES = 100_000
 MAX_JOBS = 100
 
@@ -317,6 +316,8 @@ class Training(Table):
     """Keep images in the faster channels-last order. Turned off for a model that cannot take it."""
     fold_pooling: bool = True
     """On the CPU, merge a convolution of up to 8 channels with its pooling. Turned off if that changes a model."""
+    compiled_layers: bool = True
+    """On the CPU, run a small chain of plain layers on compiled loops. Turned off for any other model."""
     train_samples: Count | None = None
     """Use this many training samples, drawn by the seed. All if left out."""
     test_samples: Count | None = None
@@ -402,6 +403,15 @@ class Scenario(Table):
     jobs: Annotated[list[Job], Field(min_length=1, max_length=MAX_JOBS)]
     """The jobs, each a `[[jobs]]` table."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _migrate(cls, data: Any) -> Any:
+        """Format 1 has no compiled layers, and its runs repeat only without them."""
+        if not (isinstance(data, dict) and data.get("format") == 1 and isinstance(data.get("jobs"), list)):
+            return data
+        jobs = [{"compiled_layers": False} | job if isinstance(job, dict) else job for job in data["jobs"]]
+        return data | {"format": FORMAT, "jobs": jobs}
+
     @model_validator(mode="after")
     def _distinct_names(self) -> Self:
         names = [job.name.casefold() for job in self.jobs]
@@ -415,14 +425,3 @@ class Scenario(Table):
     def plain(self) -> dict[str, Any]:
         """Return the scenario as TOML data, with every default filled in."""
         return self.model_dump(mode="json", exclude_none=True)
-
-
-def differences(old: Any, new: Any, key: str = "") -> Iterator[tuple[str, Any, Any]]:
-    """Yield the dotted key, old value and new value of each change between two plain scenarios."""
-    if key == "jobs" and [job["name"] for job in old] == [job["name"] for job in new]:
-        old, new = ({job["name"]: job for job in jobs} for jobs in (old, new))
-    if isinstance(old, dict) and isinstance(new, dict):
-        for name in old | new:
-            yield from differences(old.get(name), new.get(name), f"{key}.{name}" if key else name)
-    elif old != new:
-        yield key, old, new

@@ -23,7 +23,8 @@ from umbel.errors import InputError, RunError, about
 
 def _environment(folder: Path) -> dict[str, str]:
     quick = {"FLWR_SUPEREXEC_TASK_POLL_INTERVAL": "0.1"}
-    return quick | worker_environment() | PRIVATE | {"FLWR_HOME": str(folder / "state" / "flower")}
+    homes = {"FLWR_HOME": str(folder / "state" / "flower"), "NUMBA_CACHE_DIR": str(folder / "state" / "numba")}
+    return quick | worker_environment() | PRIVATE | homes
 
 
 def is_up(server: Server) -> bool:

@@ -6,11 +6,12 @@ from typing import Any
 
 from umbel.engines.replay import LearningChangedError, replay
 from umbel.errors import InputError
+from umbel.inputs.differences import differences
 from umbel.inputs.fleet_file import file_digests
 from umbel.inputs.scenario_file import gather, load_scenario
 from umbel.results.folder import check_unused
 from umbel.results.reading import Result, load
-from umbel.scenario import Limits, Scenario, differences
+from umbel.scenario import Limits, Scenario
 from umbel.strategies import registry
 
 _COST_ONLY = ("radio", "allocator", "charge_probes", "round_timeout_s", "reply_timeout_s")

@@ -18,13 +18,13 @@ BATCH_VALUES = 400_000
 
 def evaluate(network: Network, samples: Samples, which: Array, pool: Executor) -> tuple[float | None, float, float]:
     """Return the accuracy (None for real targets), the loss, and the job's own metric."""
-    model, metric = network.model.eval(), network.job.metric
+    metric = network.job.metric
+    network.model.eval()
     if metric not in ("accuracy", "loss") and not is_reference(metric):
         raise InputError(f"metric: {metric!r} is not known. {suggest(metric, ['accuracy', 'loss'])}")
 
     def forward(batch: Array) -> Tensor:
-        with torch.no_grad():
-            return model(network.inputs(torch.from_numpy(samples.x[batch])))
+        return network.outputs(network.inputs(torch.from_numpy(samples.x[batch])))
 
     size = min(max(BATCH_VALUES // network.input_values, 8), 500) * (8 if network.flat.is_cuda else 1)
     parts = [which[start : start + size] for start in range(0, len(which), size)]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -15,8 +16,12 @@ from umbel.inputs.code import find, is_reference
 from umbel.jobs.data import Spec
 from umbel.jobs.encodings import Layout
 from umbel.jobs.folding import fold_pooling
+from umbel.jobs.kernels.tracing import trace
 from umbel.jobs.models import build_model
 from umbel.scenario import Job, Scenario
+
+if TYPE_CHECKING:
+    from umbel.jobs.kernels.chain import Chain
 
 LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "cross-entropy": partial(functional.cross_entropy, reduction="none"),
@@ -50,7 +55,8 @@ class Network:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(int(stream(seed, "weights", job.name).integers(2**63)))
             self.model = build_model(job.model, spec.shape, spec.outputs).float().to(hardware)
-        if job.fold_pooling and hardware.type == "cpu":
+        compiled = job.compiled_layers and hardware.type == "cpu"
+        if job.fold_pooling and hardware.type == "cpu" and not compiled:
             fold_pooling(self.model)
         self.parameters: list[Tensor] = [tensor for tensor in self.model.parameters() if tensor.requires_grad]
         if not self.parameters:
@@ -75,6 +81,29 @@ class Network:
         stored = (*spec.shape[1:], spec.shape[0]) if len(spec.shape) == 3 else spec.shape
         mean, deviation = (torch.tensor(values, device=hardware) for values in (spec.mean, spec.deviation))
         self._scale, self._shift = ((factor / deviation).expand(stored).contiguous() for factor in (1.0, -mean))
+        self._chain = self._compile(spec.shape) if compiled else None
+
+    def _compile(self, shape: tuple[int, ...]) -> "Chain":
+        steps = trace(self.model, self.arranged(torch.zeros(3, *shape)))
+        from umbel.jobs.kernels.chain import Chain  # Numba takes time and memory to load.
+
+        return Chain(self.model, steps, None if self.job.loss == "cross-entropy" else self.loss)
+
+    def outputs(self, x: Tensor) -> Tensor:
+        """Run the model, which is in evaluation mode. Several threads may call this at once."""
+        with torch.no_grad():
+            return self._chain(x) if self._chain else self.model(x)
+
+    def differentiate(
+        self, x: Tensor, y: Tensor, draws: np.random.Generator | None, share: float = 1.0
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Return the losses, and the gradients of `share` × their mean. `draws` is None in evaluation mode."""
+        if self._chain:
+            return self._chain.differentiate(x, y, draws, share)
+        losses = self.loss(self.model(x), y)
+        return losses.detach(), list(
+            torch.autograd.grad(losses.mean() * share, self.parameters, materialize_grads=True)
+        )
 
     def _buffer_tensors(self) -> list[list[Tensor]]:
         """Look the buffers up each time, since a module may replace its own."""

@@ -20,6 +20,8 @@ PROBE_BATCH = 512
 
 Fetch = Callable[[Array], tuple[Tensor, Tensor]]
 """From places within a device's samples to their inputs and targets."""
+Update = Callable[[list[Tensor], list[Tensor]], Any]
+"""Takes the parameters and their gradients."""
 
 
 class Losses(NamedTuple):
@@ -64,7 +66,7 @@ class Trainer:
             self._start = [parameter.detach().clone() for parameter in network.parameters]
         update = self._optimiser(rate)
         plan = batches(held, samples, held if job.batch_size == "full" else job.batch_size, rng)
-        losses = [self._step(update, x, y) for x, y in self._feed(fetch, plan)]
+        losses = [self._step(update, x, y, rng) for x, y in self._feed(fetch, plan)]
         return _summarise(losses, math.ceil(held / len(plan[0])))
 
     def probe(self, fetch: Fetch, held: int) -> tuple[float, float]:
@@ -75,10 +77,9 @@ class Trainer:
         with torch.backends.cudnn.flags(enabled=False):  # cuDNN refuses a recurrent layer's gradient outside training.
             for start in range(0, held, PROBE_BATCH):
                 x, y = fetch(np.arange(start, min(start + PROBE_BATCH, held)))
-                share = network.loss(network.model(x), y).mean() * (len(y) / held)
-                gradients = torch.autograd.grad(share, network.parameters, materialize_grads=True)
+                losses, gradients = network.differentiate(x, y, None, len(y) / held)
                 total += torch.cat([gradient.reshape(-1) for gradient in gradients])
-                loss += share.item()
+                loss += (losses.mean() * (len(y) / held)).item()
         return total.norm().item(), loss
 
     def _feed(self, fetch: Fetch, plan: list[Array]) -> Iterator[tuple[Tensor, Tensor]]:
@@ -92,7 +93,7 @@ class Trainer:
                     x = self.network.arranged(augment(x))
                 yield x, y
 
-    def _optimiser(self, rate: float) -> Callable[[list[Tensor], list[Tensor]], Any]:
+    def _optimiser(self, rate: float) -> Update:
         if self._plain:
             return partial(torch._foreach_add_, alpha=-rate)
         settings = self.network.job.optimiser
@@ -111,20 +112,19 @@ class Trainer:
 
         return update
 
-    def _step(self, update: Callable[[list[Tensor], list[Tensor]], Any], x: Tensor, y: Tensor) -> Tensor:
+    def _step(self, update: Update, x: Tensor, y: Tensor, rng: np.random.Generator) -> Tensor:
         network, parameters = self.network, self.network.parameters
         if self._norms and self._norms[0].training != (len(y) > 1):  # One sample has no batch statistics.
             for norm in self._norms:
                 norm.train(len(y) > 1)
-        losses = network.loss(network.model(x), y)
-        gradients = list(torch.autograd.grad(losses.mean(), parameters, materialize_grads=True))
+        losses, gradients = network.differentiate(x, y, rng)
         with torch.no_grad():
             if self._mu:  # FedProx adds (μ/2)·‖w − w₀‖² to the loss.
                 gradients = list(
                     torch._foreach_add(gradients, torch._foreach_sub(parameters, self._start), alpha=self._mu)
                 )
             update(parameters, gradients)
-        return losses.detach()
+        return losses
 
 
 def _summarise(losses: list[Tensor], first_pass: int) -> Losses:

@@ -11,7 +11,8 @@ import safetensors.numpy
 from umbel.arrays import Array
 from umbel.errors import InputError
 from umbel.files import write
-from umbel.scenario import Scenario, differences
+from umbel.inputs.differences import differences
+from umbel.scenario import Scenario
 from umbel.state import UnsavableError, freeze, restore
 
 FORMAT = 1
@@ -59,8 +60,15 @@ class Checkpoint:
             raise InputError(f"{folder} cannot be resumed: {header['unsavable']}")
         return cls(header["facts"], header["parts"], arrays)
 
+    def migrated(self, scenario: Scenario) -> Scenario:
+        """Return the scenario to go on with. A run begun in format 1 keeps that format's arithmetic."""
+        if self.facts["scenario"]["format"] > 1:
+            return scenario
+        jobs = [job.model_copy(update={"compiled_layers": False}) for job in scenario.jobs]
+        return scenario.model_copy(update={"jobs": jobs})
+
     def check_same(self, scenario: dict[str, Any], data: dict[str, Any]) -> None:
-        stored = Scenario.model_validate(self.facts["scenario"]).plain()  # A key added since then takes its default.
+        stored = Scenario.model_validate(self.facts["scenario"]).plain()
         changes = [c for c in differences(stored, scenario) if c[0] not in MAY_CHANGE]
         changes += differences(self.facts["data"], data, "data")
         if scenario["max_rounds"] < self.facts["scenario"]["max_rounds"]:

@@ -1,7 +1,6 @@
 """A job on the server: its global model, its aggregation and its test data."""
 
 from concurrent.futures import Executor
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +16,8 @@ from umbel.files import write
 from umbel.jobs.data import Samples
 from umbel.jobs.encodings import Codec
 from umbel.jobs.evaluation import evaluate
-from umbel.jobs.folding import foldable
-from umbel.jobs.models import training_cycles
-from umbel.jobs.network import Network, choose_hardware
+from umbel.jobs.fitting import fit
 from umbel.jobs.sources import open_source
-from umbel.jobs.training import Trainer
 from umbel.results.rows import Score
 from umbel.scenario import Job
 from umbel.server.aggregation import Aggregation, completed
@@ -52,45 +48,17 @@ class Learner:
         self.spec = self._test.spec(job, holding.outputs if holding else 1)
         with about(f"jobs.{job.name}.model"):
             try:
-                self.job = self._fit(job, scenario.seed, choose_hardware(scenario))
+                self.job, self._network = fit(job, self.spec, scenario, self._test)
+                self._score(self._deciding[:32])
             except InputError:
                 raise
             except Exception as error:
                 raise InputError(f"it fails on inputs of shape {self.spec.shape}:\n{explain(error)}") from error
+        self.job = self.job.model_copy(update={"aggregator": completed(job.aggregator)})
+        self.state = self._network.state()
         self.codec = Codec(job.upload, self._network.layout)
         self._aggregation = Aggregation(job.aggregator, self._network.layout)
         self.memory_round = np.zeros(scenario.devices.count, dtype=int)
-
-    def _fit(self, job: Job, seed: int, hardware: torch.device) -> Job:
-        """Build the model, take a trial step, and return the job with what depends on the model filled in."""
-        written = Network(job.model_copy(update={"fold_pooling": False}), self.spec, seed, hardware)
-
-        def fetch(places: Array) -> tuple[torch.Tensor, torch.Tensor]:
-            x, y = (torch.from_numpy(part[places % len(part)]) for part in (self._test.x, self._test.y))
-            return written.inputs(x), y.to(hardware)
-
-        self._network, self.state = written, written.state()
-        try:
-            Trainer(written).train(fetch, 2, 2, job.learning_rate, stream(seed, "trial"))
-        except RuntimeError:
-            if job.channels_last and len(self.spec.shape) == 3:  # Tensor.view, for one, refuses that order.
-                return self._fit(job.model_copy(update={"channels_last": False}), seed, hardware)
-            raise
-        written.load(self.state)
-        x = fetch(np.arange(2))[0]
-        cycles = job.cycles_per_sample or training_cycles(written.model, x[:1])
-        if job.fold_pooling and foldable(written.model):
-            job = job.model_copy(update={"fold_pooling": self._try_folding(Network(job, self.spec, seed, hardware), x)})
-        self._score(self._deciding[:32])
-        return job.model_copy(update={"cycles_per_sample": cycles, "aggregator": completed(job.aggregator)})
-
-    def _try_folding(self, folded: Network, x: torch.Tensor) -> bool:
-        """Take the folded model if it computes the same. One that reaches into its own blocks may not."""
-        with suppress(RuntimeError, AttributeError), torch.no_grad():
-            if torch.allclose(folded.model.eval()(x), self._network.model.eval()(x), rtol=1e-3, atol=1e-5):
-                self._network = folded
-                return True
-        return False
 
     @property
     def hardware(self) -> str:

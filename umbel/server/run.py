@@ -40,6 +40,7 @@ class Run:
         saved = checkpoint.Checkpoint.read(out) if resume else None
         if saved:
             saved.restore("transport", transport)
+            setup = setup.model_copy(update={"scenario": saved.migrated(setup.scenario)})
         self._experiment = experiment = Experiment(setup, transport.census(setup), stack, transport.evaluation_threads)
         self.scenario, self.learners, self._data = experiment.scenario, experiment.learners, experiment.describe_data()
         self.coordinator = coordinator = experiment.coordinator(self._probe)

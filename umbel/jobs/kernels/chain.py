@@ -1,0 +1,101 @@
+"""A model as a chain of plain layers, which works on the memory of the model's own parameters."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from umbel.arrays import Array
+from umbel.jobs.kernels import layers, loops
+from umbel.jobs.kernels.tracing import Step
+
+IMAGES_PER_PASS = 32
+VECTORS_PER_PASS = 64
+"""A larger batch is cut into parts that stay in the processor's cache."""
+
+
+class Chain:
+    """`loss` gives each sample's loss or their mean, and is None for cross-entropy."""
+
+    def __init__(self, model: nn.Module, steps: list[Step], loss: Callable[[Tensor, Tensor], Tensor] | None) -> None:
+        values = [parameter.detach() for parameter in model.parameters()]
+        self._loss, self._sums = loss, loops.aligned_zeros(sum(value.numel() for value in values))
+        pieces = torch.from_numpy(self._sums).split([value.numel() for value in values])
+        self._gradients = [piece.view(value.shape) for piece, value in zip(pieces, values, strict=True)]
+        parameters = [layers.Parameter(v.numpy(), g.numpy()) for v, g in zip(values, self._gradients, strict=True)]
+        self._layers = _pooling_early(_build(steps, parameters))
+        self._first = next(place for place, layer in enumerate(self._layers) if getattr(layer, "first", False))
+        self._images = self._layers[0] is layers.samples_last
+
+    @np.errstate(all="ignore")
+    def __call__(self, x: Tensor) -> Tensor:
+        """Return the outputs, with dropout off."""
+        return torch.from_numpy(np.concatenate([self._forward(part, None)[0] for part in self._parts(x)]))
+
+    @np.errstate(all="ignore")
+    def differentiate(self, x: Tensor, y: Tensor, draws: layers.Draws, share: float) -> tuple[Tensor, list[Tensor]]:
+        """Return the losses, and the gradients of `share` × their mean, which the next call overwrites."""
+        self._sums.fill(0)
+        labels, losses, done = y.numpy(), [], 0
+        for part in self._parts(x, whole=bool(self._loss)):  # A user's loss may tie a batch's samples together.
+            outputs, backwards = self._forward(part, draws)
+            if self._loss:
+                scores = torch.from_numpy(outputs).requires_grad_()
+                found = self._loss(scores, y)
+                loss, gradient = (
+                    found.detach().numpy().ravel(),
+                    torch.autograd.grad(found.mean() * share, scores)[0].numpy(),
+                )
+            else:
+                loss, gradient = loops.cross_entropy(outputs, labels[done : done + len(part)], share / len(labels))
+            for backward in reversed(backwards[self._first :]):
+                gradient = backward(gradient)
+            losses.append(loss)
+            done += len(part)
+        return torch.from_numpy(np.concatenate(losses)), self._gradients
+
+    def _parts(self, x: Tensor, whole: bool = False) -> list[Array]:
+        values = x.numpy()
+        values = values if self._images else values.reshape(len(values), -1)
+        size = len(values) if whole else IMAGES_PER_PASS if self._images else VECTORS_PER_PASS
+        return [values[start : start + size] for start in range(0, len(values), size)]
+
+    def _forward(self, values: Array, draws: layers.Draws) -> tuple[Array, list[layers.Backward]]:
+        backwards = []
+        for layer in self._layers:
+            values, backward = layer(values, draws)
+            backwards.append(backward)
+        return values, backwards
+
+
+def _build(steps: list[Step], parameters: list[layers.Parameter]) -> list[layers.Layer]:
+    flat = steps[0].kind == "flatten"
+    built: list[layers.Layer] = [layers.samples_last] if not flat and Step("flatten") in steps else []
+    first = True
+    for step in steps[flat:]:
+        if step.weight is None:
+            built.append(layers.Dropout(step.detail) if step.kind == "dropout" else getattr(layers, step.kind))
+            continue
+        weight = parameters[step.weight]
+        built.append(
+            layers.Linear(weight, first) if step.kind == "linear" else layers.Convolution(weight, first, step.detail)
+        )
+        built += [] if step.bias is None else [layers.Bias(parameters[step.bias])]
+        first = False
+    return built
+
+
+def _pooling_early(chain: list[layers.Layer]) -> list[layers.Layer]:
+    """Pool before a bias and a rising activation, which then have a quarter of the work and give the same result."""
+    ordered: list[layers.Layer] = []
+    for layer in chain:
+        place = len(ordered)
+        while layer is layers.max_pool and _commutes(ordered[place - 1]):
+            place -= 1
+        ordered.insert(place, layer)
+    return ordered
+
+
+def _commutes(layer: layers.Layer) -> bool:
+    return layer is layers.relu or layer is layers.tanh or isinstance(layer, layers.Bias)
