@@ -58,7 +58,7 @@ def private_environment(
             "HOME": str(home),
             "FLWR_HOME": str(home / ".flwr"),
             "FLWR_LOCAL_SUPERLINK_HTTP_API_PORT": str(port),
-            "FLWR_SUPEREXEC_TASK_POLL_INTERVAL": "0.1",
+            "FLWR_SUPEREXEC_TASK_POLL_INTERVAL": "0.3",
             "RAY_ADDRESS": ray_address or "local",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1" if ray_address else "0",
             "RAY_USAGE_STATS_ENABLED": "0",

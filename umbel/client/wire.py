@@ -15,14 +15,17 @@ from umbel.client.messages import Reply
 _REPLIES = TypeAdapter(list[Reply], config=ConfigDict(arbitrary_types_allowed=True))
 
 
-def wrap(array: Array) -> flower.Array:
-    return flower.Array("uint8", (array.size,), "umbel.bytes", array.tobytes())
+def record(arrays: Mapping[str, Array]) -> flower.ArrayRecord:
+    """Wrap flat bytes without copying them. Ray passes NumPy arrays through shared memory, but copies `bytes`."""
+    wrapped = flower.ArrayRecord()
+    for name, array in arrays.items():
+        wrapped[name] = flower.Array("uint8", (array.size,), "umbel.bytes", b"")
+        wrapped[name].data = array  # type: ignore[assignment]
+    return wrapped
 
 
-def pack(fields: Mapping[str, Any], arrays: Mapping[str, flower.Array] | None = None) -> flower.RecordDict:
-    return flower.RecordDict(
-        {"fields": flower.ConfigRecord({"json": json.dumps(fields)}), "arrays": flower.ArrayRecord(dict(arrays or {}))}
-    )
+def pack(fields: Mapping[str, Any], arrays: flower.ArrayRecord | None = None) -> flower.RecordDict:
+    return flower.RecordDict({"fields": flower.ConfigRecord({"json": json.dumps(fields)}), "arrays": arrays or record({})})
 
 
 def unpack(content: flower.RecordDict) -> tuple[dict[str, Any], dict[str, Array]]:
@@ -34,7 +37,7 @@ def unpack(content: flower.RecordDict) -> tuple[dict[str, Any], dict[str, Array]
 
 def pack_replies(replies: Sequence[Reply]) -> flower.RecordDict:
     fields = [{key: value for key, value in vars(reply).items() if key != "payload"} for reply in replies]
-    return pack({"replies": fields}, {str(place): wrap(reply.payload) for place, reply in enumerate(replies)})
+    return pack({"replies": fields}, record({str(place): reply.payload for place, reply in enumerate(replies)}))
 
 
 def unpack_replies(fields: dict[str, Any], arrays: dict[str, Array]) -> list[Reply]:

@@ -62,7 +62,7 @@ def _run(grid: Grid, config: Mapping[str, Any]) -> Path:
     if config.get("resume") and not config.get("out"):
         raise InputError("resume needs out, the folder of the run to resume")
     out = home / config["out"] if config.get("out") else fresh_path(home / "runs", name)
-    transport = DeployedNodes(grid) if deployed else SimulatedNodes(grid)
+    transport = SimulatedNodes(grid) if isinstance(grid, InMemoryGrid) else DeployedNodes(grid)
     with running(setup, transport, out, bool(config.get("resume"))) as run:
         log(logging.INFO, "Writing %s", out)
         MultiJobStrategy(run, transport).start(grid)

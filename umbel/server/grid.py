@@ -2,18 +2,20 @@
 
 import time
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import flwr.app as flower
 from flwr.app import Message, MessageType
 from flwr.serverapp import Grid
+from flwr.superlink.grid import InMemoryGrid
 
 from umbel.arrays import Array
 from umbel.client import wire
 from umbel.client.messages import Holding, Order, Reply, Setup
 from umbel.errors import RunError, revive
 from umbel.machine import cores
+from umbel.server.handover import Handover
 from umbel.server.transport import Census, Transport
 
 RETRIES = 8
@@ -41,31 +43,38 @@ class GridTransport(Transport):
     def execute(self, setup: Setup, orders: Sequence[Order], states: Mapping[str, Array]) -> list[Reply]:
         return self.unpack(self.exchange(self.pack(setup, orders, states)))
 
-    def _pull(self, ids: Iterable[str], interval_s: float, until_s: float) -> Iterator[Message]:
+    def _pull(self, ids: Iterable[str], pause: Callable[[], None], until_s: float) -> Iterator[Message]:
         """Yield replies as they come. `Grid.send_and_receive` would sleep far longer between looks."""
         waiting = set(ids)
         while waiting and time.monotonic() < until_s:
-            time.sleep(interval_s)
+            pause()
             for reply in self.grid.pull_messages(list(waiting)):
                 if reply.metadata.reply_to_message_id in waiting:
                     waiting.remove(reply.metadata.reply_to_message_id)
                     yield reply
 
 
-def request(setup: str, orders: Sequence[Order], arrays: Mapping[str, flower.Array], node: int, **more: Any) -> Message:
-    content = wire.pack({"setup": setup, "orders": list(map(vars, orders))}, {o.job: arrays[o.job] for o in orders})
+def request(setup: str, orders: Sequence[Order], states: flower.ArrayRecord | None, node: int, **more: Any) -> Message:
+    content = wire.pack({"setup": setup, "orders": list(map(vars, orders))}, states)
     return Message(content, node, MessageType.TRAIN if orders else MessageType.QUERY, **more)
 
 
-def wrapped(orders: Sequence[Order], states: Mapping[str, Array]) -> dict[str, flower.Array]:
-    return {job: wire.wrap(states[job]) for job in {order.job for order in orders}}
+def opened(reply: Message) -> tuple[dict[str, Any], dict[str, Array]]:
+    """Return a reply's fields and arrays, or raise the error that it carries."""
+    if reply.has_error():
+        raise RunError(reply.error.reason)
+    fields, arrays = wire.unpack(reply.content)
+    if "error" in fields:
+        raise revive(fields)
+    return fields, arrays
 
 
 class SimulatedNodes(GridTransport):
     """Any node can be any device, so each wave is spread evenly over the nodes, one message each."""
 
-    def __init__(self, grid: Grid) -> None:
+    def __init__(self, grid: InMemoryGrid) -> None:
         super().__init__(grid)
+        self._handover = Handover(grid)
         self._census: Census | None = None
         self._orders: Sequence[Order] = ()
 
@@ -81,8 +90,8 @@ class SimulatedNodes(GridTransport):
     def census(self, setup: Setup) -> Census:
         if self._census is None:
             nodes = self._nodes()[: self.workers]
-            replies = self.exchange([request(setup.model_dump_json(), (), {}, node) for node in nodes])
-            answers = [self._open(reply)[0] for reply in replies]
+            replies = self.exchange([request(setup.model_dump_json(), (), None, node) for node in nodes])
+            answers = [opened(reply)[0] for reply in replies]
             self._census = Census({name: Holding(**holding) for name, holding in answers[0]["holdings"].items()})
         return self._census
 
@@ -94,8 +103,8 @@ class SimulatedNodes(GridTransport):
             node = min(totals, key=totals.__getitem__)
             loads[node].append(order)
             totals[node] += self.weight(order)
-        text, arrays = setup.model_dump_json(), wrapped(orders, states)
-        return [request(text, load, arrays, node) for node, load in loads.items() if load]
+        text, busy = setup.model_dump_json(), {node: load for node, load in loads.items() if load}
+        return [request(text, load, wire.record({o.job: states[o.job] for o in load}), node) for node, load in busy.items()]
 
     def exchange(self, messages: list[Message]) -> list[Message]:
         """Send again what a dead worker lost."""
@@ -118,21 +127,14 @@ class SimulatedNodes(GridTransport):
         """
         if shuffle:
             setup = wire.unpack(message.content)[0]["setup"]
-            self._send([request(setup, (), {}, node) for node in self._nodes()[: self.workers]])
+            self._send([request(setup, (), None, node) for node in self._nodes()[: self.workers]])
         return self._send([Message(message.content, message.metadata.dst_node_id, message.metadata.message_type)])[0][1]
 
     def _send(self, messages: list[Message]) -> list[tuple[Message, Message]]:
-        sent = dict(zip(map(str, self.grid.push_messages(messages)), messages, strict=True))
-        return [(sent[reply.metadata.reply_to_message_id], reply) for reply in self._pull(sent, 0.004, float("inf"))]
+        sent = dict(zip(self._handover.push(messages), messages, strict=True))
+        return [(sent[reply.metadata.reply_to_message_id], reply) for reply in self._pull(sent, self._handover.wait, float("inf"))]
 
     def unpack(self, replies: Iterable[Message]) -> list[Reply]:
-        unpacked = [reply for message in replies for reply in wire.unpack_replies(*self._open(message))]
+        unpacked = [reply for message in replies for reply in wire.unpack_replies(*opened(message))]
         self.learn(self._orders, unpacked)
         return unpacked
-
-    @staticmethod
-    def _open(reply: Message) -> tuple[dict[str, Any], dict[str, Array]]:
-        fields, arrays = wire.unpack(reply.content)
-        if "error" in fields:
-            raise revive(fields)
-        return fields, arrays

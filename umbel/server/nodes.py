@@ -18,7 +18,7 @@ from umbel.errors import InputError, RunError
 from umbel.inputs.fleet_file import device_name, load_fleet
 from umbel.inputs.validation import validate
 from umbel.scenario import Limits
-from umbel.server.grid import GridTransport, request, wrapped
+from umbel.server.grid import GridTransport, opened, request
 from umbel.server.places import in_joining_order, place_of
 from umbel.server.transport import Census
 
@@ -87,14 +87,14 @@ class DeployedNodes(GridTransport):
         for name, node in online.items():
             if self._ids.get(name) != node and time.monotonic() >= self._ask_again_s.get(node, 0):
                 self._ask_again_s[node] = time.monotonic() + ASK_AGAIN_AFTER_S
-                message = request(setup.model_dump_json(), (), {}, node, ttl=ASK_AGAIN_AFTER_S)
+                message = request(setup.model_dump_json(), (), None, node, ttl=ASK_AGAIN_AFTER_S)
                 self._asked |= {key: (name, node) for key in self.grid.push_messages([message]) if key}
         arrivals = {}
         for reply in self.grid.pull_messages(list(self._asked)) if self._asked else ():
             name, node = self._asked.pop(reply.metadata.reply_to_message_id)
             try:
-                arrivals[name] = node, Member(**self._open(reply)[0])
-            except (RunError, KeyError, TypeError, ValueError) as error:
+                arrivals[name] = node, Member(**opened(reply)[0])
+            except (InputError, RunError, KeyError, TypeError, ValueError) as error:
                 log.warning("Node %s cannot join: %s", name, error)
         return online, arrivals
 
@@ -138,13 +138,14 @@ class DeployedNodes(GridTransport):
         return Census(holdings, {m.device: (name, m.limits) for name, m in self._members.items()}, frozenset(present))
 
     def pack(self, setup: Setup, orders: Sequence[Order], states: Mapping[str, Array]) -> list[Message]:
-        names, arrays = {member.device: name for name, member in self._members.items()}, wrapped(orders, states)
+        names = {member.device: name for name, member in self._members.items()}
+        records = {job: wire.record({job: state}) for job, state in states.items()}  # Flower hashes each only once.
         self._sent, messages = {}, []
         for order in orders:
             if (name := names[order.device]) in self._ids:
                 digests = {job: holding.digest for job, holding in self._members[name].holdings.items()}
                 text = setup.model_copy(update={"digests": digests}).model_dump_json()
-                messages.append(request(text, [order], arrays, self._ids[name], ttl=self._timeout_s))
+                messages.append(request(text, [order], records[order.job], self._ids[name], ttl=self._timeout_s))
                 self._sent[self._ids[name]] = name, order
         return messages
 
@@ -156,7 +157,7 @@ class DeployedNodes(GridTransport):
             for key, m in zip(self.grid.push_messages(messages), messages, strict=False)
             if key
         }
-        for reply in self._pull(nodes, POLL_S, began_s + self._timeout_s):
+        for reply in self._pull(nodes, lambda: time.sleep(POLL_S), began_s + self._timeout_s):
             node = nodes[reply.metadata.reply_to_message_id]
             self._took_s[node] = time.monotonic() - began_s
             replies.append(reply)
@@ -169,22 +170,13 @@ class DeployedNodes(GridTransport):
             node = self._nodes[message.metadata.reply_to_message_id]
             name, order = self._sent[node]
             try:
-                (reply,) = wire.unpack_replies(*self._open(message))
+                (reply,) = wire.unpack_replies(*opened(message))
                 if reply.key != order.key or reply.status != "ok":
                     raise ValueError("it answers another order")
                 unpacked.append(replace(reply, transfer_s=self._took_s[node] - reply.wall_s))
-            except (RunError, KeyError, TypeError, ValueError) as error:
-                status = "error" if isinstance(error, RunError) else "misshapen"
+            except (InputError, RunError, KeyError, TypeError, ValueError) as error:
+                status = "error" if isinstance(error, InputError | RunError) else "misshapen"
                 status = _STATUSES.get(message.error.code, status) if message.has_error() else status
                 log.warning("Node %s, round %d, %s: %.2000s", name, order.round, status, error)
                 unpacked.append(Reply(*order.key, status))
         return unpacked
-
-    @staticmethod
-    def _open(reply: Message) -> tuple[dict[str, Any], dict[str, Array]]:
-        if reply.has_error():
-            raise RunError(reply.error.reason)
-        fields, arrays = wire.unpack(reply.content)
-        if "error" in fields:
-            raise RunError(fields["error"])
-        return fields, arrays

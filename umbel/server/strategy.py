@@ -74,5 +74,5 @@ class MultiJobStrategy(Strategy):
                 break
             if metrics := self.aggregate_train(wave, self._transport.exchange(messages))[1]:
                 result.evaluate_metrics_serverapp[wave] = metrics
-        result.arrays = ArrayRecord({name: wire.wrap(state) for name, state in self.run.states.items()})
+        result.arrays = wire.record(self.run.states)
         return result
