@@ -28,7 +28,8 @@ def assert_agrees(model, x, y, loss=None):
     chain, exact = compiled(model, x, loss), copy.deepcopy(model).double().eval()
     outputs = exact(x.double())
     losses = loss(outputs, y) if loss else functional.cross_entropy(outputs, y, reduction="none")
-    wanted = [outputs, losses.reshape(-1), *torch.autograd.grad(0.7 * losses.mean(), list(exact.parameters()))]
+    gradients = torch.autograd.grad(0.7 * losses.mean(), list(exact.parameters()))
+    wanted = [outputs, losses.reshape(-1), torch.cat([gradient.ravel() for gradient in gradients])]
     chain.differentiate(x, y, None, 1.0)  # Nothing of one call may stay for the next.
     found_losses, gradients = chain.differentiate(x, y, None, 0.7)
     for new, old in zip([chain(x), found_losses, *gradients], wanted, strict=True):

@@ -55,6 +55,28 @@ def test_own_model_on_an_image_folder(run, tmp_path):
     assert set(result.tasks["bits"]) == {32 * (4 * 27 + 4 + 8 * 2 + 2)}
 
 
+CONSTRAINED = """
+import torch
+
+class Net(torch.nn.Linear):
+    def forward(self, x):
+        self.weight.data = {}
+        return super().forward(x.flatten(1))
+
+def build():
+    return Net(64, 10)
+"""
+
+
+def test_a_model_that_replaces_its_weights_learns_as_one_that_changes_them_in_place(run, tmp_path):
+    results = []
+    for change in ("self.weight.data.renorm(2, 0, 0.5)", "self.weight.data.renorm_(2, 0, 0.5)"):
+        (tmp_path / "net.py").write_text(CONSTRAINED.format(change))
+        results.append(run({"max_rounds": 3}, own(dataset="digits", model="net.py:build")))
+    assert results[0].tasks["loss"] == pytest.approx(results[1].tasks["loss"], rel=1e-5)
+    assert results[0].jobs["a"]["accuracy"] > 0.8
+
+
 def test_images_of_several_sizes_need_a_size(tmp_path):
     pictures(tmp_path / "pictures", (16, 24))
     with pytest.raises(umbel.InputError, match="image_size"):

@@ -21,6 +21,10 @@ FAST = {
     "MALLOC_TRIM_THRESHOLD_": str(512 * 2**20),
     "OPENBLAS_NUM_THREADS": "1",
 }
+_QUICK_RAY = {
+    "RAY_free_objects_period_milliseconds": "0",  # Each round then reuses the shared memory of the one before.
+    "RAY_max_direct_call_object_size": str(2**20),  # A small model then travels inside the call.
+}
 
 
 def worker_environment() -> dict[str, str]:
@@ -53,7 +57,7 @@ def private_environment(
     return (
         inherited
         | PRIVATE
-        | ({} if ray_address else {"RAY_TMPDIR": str(scratch)})
+        | ({} if ray_address else _QUICK_RAY | {"RAY_TMPDIR": str(scratch)})
         | {
             "HOME": str(home),
             "FLWR_HOME": str(home / ".flwr"),

@@ -25,7 +25,9 @@ def record(arrays: Mapping[str, Array]) -> flower.ArrayRecord:
 
 
 def pack(fields: Mapping[str, Any], arrays: flower.ArrayRecord | None = None) -> flower.RecordDict:
-    return flower.RecordDict({"fields": flower.ConfigRecord({"json": json.dumps(fields)}), "arrays": arrays or record({})})
+    return flower.RecordDict(
+        {"fields": flower.ConfigRecord({"json": json.dumps(fields)}), "arrays": arrays or record({})}
+    )
 
 
 def unpack(content: flower.RecordDict) -> tuple[dict[str, Any], dict[str, Array]]:

@@ -58,5 +58,6 @@ def _same(faster: Network, written: Network, x: Tensor, y: Tensor) -> bool:
     found = []
     for network in (faster, written):
         network.model.eval()
-        found.append([network.outputs(x), *network.differentiate(x, y, None)[1]])
+        gradients = network.differentiate(x, y, None)[1]
+        found.append([network.outputs(x), torch.cat([gradient.reshape(-1) for gradient in gradients])])
     return all((new - old).norm() <= 1e-3 * old.norm() + 1e-6 for new, old in zip(*found, strict=True))

@@ -58,8 +58,8 @@ class Network:
         compiled = job.compiled_layers and hardware.type == "cpu"
         if job.fold_pooling and hardware.type == "cpu" and not compiled:
             fold_pooling(self.model)
-        self.parameters: list[Tensor] = [tensor for tensor in self.model.parameters() if tensor.requires_grad]
-        if not self.parameters:
+        self._parameters: list[Tensor] = [tensor for tensor in self.model.parameters() if tensor.requires_grad]
+        if not self._parameters:
             raise InputError(f"{job.model} has no parameter to train")
         saved = {id(tensor) for tensor in self.model.state_dict(keep_vars=True).values()}
         buffers = [(module, name) for module in self.model.modules() for name, _ in module.named_buffers(recurse=False)]
@@ -72,16 +72,23 @@ class Network:
             for f in (False, True)
         ]
         sizes = [sum(getattr(module, name).numel() for module, name in kind) for kind in self._buffers]
-        self.layout = Layout(sizes[0], sizes[1], sum(p.numel() for p in self.parameters), self.parameters[-1].numel())
-        self.flat = torch.cat([parameter.detach().reshape(-1) for parameter in self.parameters])
-        for parameter, piece in zip(
-            self.parameters, self.flat.split([p.numel() for p in self.parameters]), strict=True
-        ):
-            parameter.data = piece.view(parameter.shape)
+        self.layout = Layout(sizes[0], sizes[1], sum(p.numel() for p in self._parameters), self._parameters[-1].numel())
+        self.flat = torch.cat([parameter.detach().reshape(-1) for parameter in self._parameters])
+        pieces = self.flat.split([parameter.numel() for parameter in self._parameters])
+        self._pieces = [piece.view(p.shape) for p, piece in zip(self._parameters, pieces, strict=True)]
+        self._bind()
         stored = (*spec.shape[1:], spec.shape[0]) if len(spec.shape) == 3 else spec.shape
         mean, deviation = (torch.tensor(values, device=hardware) for values in (spec.mean, spec.deviation))
         self._scale, self._shift = ((factor / deviation).expand(stored).contiguous() for factor in (1.0, -mean))
         self._chain = self._compile(spec.shape) if compiled else None
+        self.weights = [self.flat] if compiled else self._pieces
+        """What an optimiser changes, in the pieces that `differentiate` gives gradients for."""
+
+    def _bind(self) -> None:
+        """Move every parameter into the flat buffer. A model may move one out, as a max-norm constraint often does."""
+        for parameter, piece in zip(self._parameters, self._pieces, strict=True):
+            if parameter.data_ptr() != piece.data_ptr():
+                parameter.data = piece.copy_(parameter.data)
 
     def _compile(self, shape: tuple[int, ...]) -> "Chain":
         steps = trace(self.model, self.arranged(torch.zeros(3, *shape)))
@@ -101,9 +108,9 @@ class Network:
         if self._chain:
             return self._chain.differentiate(x, y, draws, share)
         losses = self.loss(self.model(x), y)
-        return losses.detach(), list(
-            torch.autograd.grad(losses.mean() * share, self.parameters, materialize_grads=True)
-        )
+        gradients = torch.autograd.grad(losses.mean() * share, self._parameters, materialize_grads=True)
+        self._bind()
+        return losses.detach(), list(gradients)
 
     def _buffer_tensors(self) -> list[list[Tensor]]:
         """Look the buffers up each time, since a module may replace its own."""
@@ -119,6 +126,7 @@ class Network:
     @torch.no_grad()
     def load(self, state: Array) -> None:
         *buffers, parameters = self.layout.split(state)
+        self._bind()
         if self.flat.is_cuda:
             self.flat.copy_(torch.tensor(parameters))
         else:

@@ -63,7 +63,7 @@ class Trainer:
         network, job = self.network, self.network.job
         network.model.train()
         if self._mu:
-            self._start = [parameter.detach().clone() for parameter in network.parameters]
+            self._start = [weight.clone() for weight in network.weights]
         update = self._optimiser(rate)
         plan = batches(held, samples, held if job.batch_size == "full" else job.batch_size, rng)
         losses = [self._step(update, x, y, rng) for x, y in self._feed(fetch, plan)]
@@ -102,7 +102,7 @@ class Trainer:
             "adam": torch.optim.Adam,
             "adamw": torch.optim.AdamW,
         }
-        optimiser = kind[settings.kind](self.network.parameters, rate, weight_decay=settings.weight_decay, foreach=True)  # type: ignore[operator]
+        optimiser = kind[settings.kind](self.network.weights, rate, weight_decay=settings.weight_decay, foreach=True)  # type: ignore[operator]
 
         def update(parameters: list[Tensor], gradients: list[Tensor]) -> None:
             for parameter, gradient in zip(parameters, gradients, strict=True):
@@ -113,17 +113,13 @@ class Trainer:
         return update
 
     def _step(self, update: Update, x: Tensor, y: Tensor, rng: np.random.Generator) -> Tensor:
-        network, parameters = self.network, self.network.parameters
         if self._norms and self._norms[0].training != (len(y) > 1):  # One sample has no batch statistics.
             for norm in self._norms:
                 norm.train(len(y) > 1)
-        losses, gradients = network.differentiate(x, y, rng)
-        with torch.no_grad():
-            if self._mu:  # FedProx adds (μ/2)·‖w − w₀‖² to the loss.
-                gradients = list(
-                    torch._foreach_add(gradients, torch._foreach_sub(parameters, self._start), alpha=self._mu)
-                )
-            update(parameters, gradients)
+        weights, (losses, gradients) = self.network.weights, self.network.differentiate(x, y, rng)
+        if self._mu:  # FedProx adds (μ/2)·‖w − w₀‖² to the loss.
+            gradients = list(torch._foreach_add(gradients, torch._foreach_sub(weights, self._start), alpha=self._mu))
+        update(weights, gradients)
         return losses
 
 

@@ -104,7 +104,9 @@ class SimulatedNodes(GridTransport):
             loads[node].append(order)
             totals[node] += self.weight(order)
         text, busy = setup.model_dump_json(), {node: load for node, load in loads.items() if load}
-        return [request(text, load, wire.record({o.job: states[o.job] for o in load}), node) for node, load in busy.items()]
+        return [
+            request(text, load, wire.record({o.job: states[o.job] for o in load}), node) for node, load in busy.items()
+        ]
 
     def exchange(self, messages: list[Message]) -> list[Message]:
         """Send again what a dead worker lost."""
@@ -132,7 +134,10 @@ class SimulatedNodes(GridTransport):
 
     def _send(self, messages: list[Message]) -> list[tuple[Message, Message]]:
         sent = dict(zip(self._handover.push(messages), messages, strict=True))
-        return [(sent[reply.metadata.reply_to_message_id], reply) for reply in self._pull(sent, self._handover.wait, float("inf"))]
+        return [
+            (sent[reply.metadata.reply_to_message_id], reply)
+            for reply in self._pull(sent, self._handover.wait, float("inf"))
+        ]
 
     def unpack(self, replies: Iterable[Message]) -> list[Reply]:
         unpacked = [reply for message in replies for reply in wire.unpack_replies(*opened(message))]

@@ -1,5 +1,6 @@
 """One run, from its first census to its summary. An engine calls `next_orders` and `submit` until no order is left."""
 
+import gc
 import logging
 import math
 import secrets
@@ -198,6 +199,8 @@ class Run:
 def running(setup: Setup, transport: Transport, out: Path, resume: bool) -> Iterator[Run]:
     with ExitStack() as stack:
         run = Run(setup, transport, out, resume, stack)
+        gc.freeze()  # See `Host.serve`.
+        stack.callback(gc.unfreeze)
         try:
             yield run
         except BaseException as error:

@@ -21,9 +21,9 @@ class Chain:
     def __init__(self, model: nn.Module, steps: list[Step], loss: Callable[[Tensor, Tensor], Tensor] | None) -> None:
         values = [parameter.detach() for parameter in model.parameters()]
         self._loss, self._sums = loss, loops.aligned_zeros(sum(value.numel() for value in values))
-        pieces = torch.from_numpy(self._sums).split([value.numel() for value in values])
-        self._gradients = [piece.view(value.shape) for piece, value in zip(pieces, values, strict=True)]
-        parameters = [layers.Parameter(v.numpy(), g.numpy()) for v, g in zip(values, self._gradients, strict=True)]
+        self._gradient = torch.from_numpy(self._sums)
+        pieces = self._gradient.split([value.numel() for value in values])
+        parameters = [layers.Parameter(v.numpy(), g.view(v.shape).numpy()) for v, g in zip(values, pieces, strict=True)]
         self._layers = _pooling_early(_build(steps, parameters))
         self._first = next(place for place, layer in enumerate(self._layers) if getattr(layer, "first", False))
         self._images = self._layers[0] is layers.samples_last
@@ -35,7 +35,7 @@ class Chain:
 
     @np.errstate(all="ignore")
     def differentiate(self, x: Tensor, y: Tensor, draws: layers.Draws, share: float) -> tuple[Tensor, list[Tensor]]:
-        """Return the losses, and the gradients of `share` × their mean, which the next call overwrites."""
+        """Return the losses, and the gradient of `share` × their mean as one piece, which the next call overwrites."""
         self._sums.fill(0)
         labels, losses, done = y.numpy(), [], 0
         for part in self._parts(x, whole=bool(self._loss)):  # A user's loss may tie a batch's samples together.
@@ -53,7 +53,7 @@ class Chain:
                 gradient = backward(gradient)
             losses.append(loss)
             done += len(part)
-        return torch.from_numpy(np.concatenate(losses)), self._gradients
+        return torch.from_numpy(np.concatenate(losses)), [self._gradient]
 
     def _parts(self, x: Tensor, whole: bool = False) -> list[Array]:
         values = x.numpy()

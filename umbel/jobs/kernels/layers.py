@@ -88,7 +88,7 @@ class Bias:
 
     def __call__(self, x: Array, _: Draws) -> tuple[Array, Backward]:
         def backward(g: Array) -> Array:
-            self.bias.gradient[:] += np.einsum("hcwn->c" if g.ndim == 4 else "nc->c", g)
+            loops.add_up(self.bias.gradient, g.reshape(len(g), g.shape[1], -1))
             return g
 
         return np.add(x, self.bias.value[:, None, None] if x.ndim == 4 else self.bias.value, out=_like(x)), backward

@@ -99,6 +99,16 @@ def correlate(out: Array, left: Lines, source: Lines, rows: int, length: int) ->
             out[i, j] += sums[i, j]
 
 
+@_compiled("reassoc")
+def add_up(out: Array, x: Array) -> None:
+    """Add to out[j] the sum of x[:, j, :]."""
+    for i, j in np.ndindex(x.shape[:2]):
+        total = np.float32(0)
+        for k in range(x.shape[2]):
+            total += x[i, j, k]
+        out[j] += total
+
+
 @numba.njit
 def _greater(a: float, b: float) -> float:
     return b if (b > a) | (b != b) else a
