@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn import functional
 
 from umbel.jobs import models
+from umbel.jobs.kernels import winograd
 from umbel.jobs.kernels.chain import Chain
 from umbel.jobs.kernels.tracing import NotPlainError, trace
 
@@ -173,10 +174,50 @@ def test_other_layers_are_left_to_pytorch(layer):
         trace(nn.Sequential(layer, nn.Flatten(), nn.Linear(layer(x)[0].numel(), 2)), x)
 
 
+@pytest.mark.parametrize(
+    ("count", "channels", "sides", "bias"),
+    [
+        (16, (64, 64), (8, 8), True),
+        (5, (70, 131), (15, 22), False),
+        (19, (64, 65), (32, 32), True),
+        (64, (96, 64), (3, 4), True),
+    ],
+)
+def test_winograd_gives_pytorchs_outputs_and_gradients(count, channels, sides, bias):
+    torch.manual_seed(0)
+    layer, x = nn.Conv2d(*channels, 3, padding=1, bias=bias), torch.randn(count, channels[0], *sides).requires_grad_()
+    exact, found = copy.deepcopy(layer).double(), []
+    assert (
+        winograd.take_over(layer)
+        and "Backward0" not in str(layer(x).grad_fn)
+        and "Backward0" in str(layer(x[:1, :, :4]).grad_fn)
+    )
+    for model, inputs in ((layer, x), (exact, x.double())):
+        outputs, sources = model(inputs), [inputs, *model.parameters()]
+        first = torch.autograd.grad(outputs.sin().sum(), sources, retain_graph=True)
+        (slope,) = torch.autograd.grad(outputs.sin().sum(), inputs, create_graph=True)
+        found.append([outputs, *first, *torch.autograd.grad(slope.square().sum(), sources)])
+    for new, old in zip(*found, strict=True):
+        assert (new - old).norm() < 1e-5 * old.norm()
+
+
+def test_winograd_leaves_other_convolutions():
+    changes = (
+        {"stride": 2},
+        {"dilation": 2},
+        {"groups": 2},
+        {"padding": 0},
+        {"padding_mode": "reflect"},
+        {"kernel_size": 5},
+    )
+    assert not any(winograd.take_over(nn.Conv2d(64, 64, **{"kernel_size": 3, "padding": 1} | c)) for c in changes)
+
+
 def test_a_run_records_whether_it_used_them_and_learns_the_same(run):
     changes = {"strategy": "power-of-choice", "strategy.variant": "pow-d", "jobs.a.model": "lenet"}
     fast, plain = (run(changes | {"training.compiled_layers": wanted}) for wanted in (True, False))
     assert [result.scenario.jobs[0].compiled_layers for result in (fast, plain)] == [True, False]
     assert fast.tasks["loss"] == pytest.approx(plain.tasks["loss"], rel=1e-4)
     assert fast.rounds["loss"] == pytest.approx(plain.rounds["loss"], rel=1e-4)
+    assert run({"jobs.a.model": "vgg9", "max_rounds": 1}).scenario.jobs[0].compiled_layers
     assert not run({"threads": 2, "max_rounds": 1}).scenario.jobs[0].compiled_layers

@@ -317,7 +317,7 @@ class Training(Table):
     fold_pooling: bool = True
     """On the CPU, merge a convolution of up to 8 channels with its pooling. Turned off if that changes a model."""
     compiled_layers: bool = True
-    """On the CPU, run a small chain of plain layers on compiled loops. Turned off for any other model."""
+    """On the CPU, use umbel's own loops for small models and wide 3×3 convolutions. Turned off if none applies."""
     train_samples: Count | None = None
     """Use this many training samples, drawn by the seed. All if left out."""
     test_samples: Count | None = None

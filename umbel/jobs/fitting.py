@@ -9,7 +9,6 @@ from torch import Tensor
 from umbel.arrays import Array, stream
 from umbel.jobs.data import Samples, Spec
 from umbel.jobs.folding import foldable
-from umbel.jobs.kernels.tracing import NotPlainError
 from umbel.jobs.models import training_cycles
 from umbel.jobs.network import Network, choose_hardware
 from umbel.jobs.training import Trainer
@@ -40,17 +39,15 @@ def fit(job: Job, spec: Spec, scenario: Scenario, test: Samples) -> tuple[Job, N
     job = job.model_copy(update={"cycles_per_sample": job.cycles_per_sample or training_cycles(written.model, x[:1])})
     if hardware.type != "cpu":
         return job, written
-    if job.compiled_layers and scenario.threads == 1:
-        with suppress(NotPlainError):
-            if _same(compiled := build(), written, x, y):
-                return job, compiled
-    job = job.model_copy(update={"compiled_layers": False})
+    network = build(fold_pooling=False) if job.compiled_layers and scenario.threads == 1 else written
+    network = network if network.compiled and _same(network, written, x, y) else written
+    job = job.model_copy(update={"compiled_layers": network.compiled})
     if job.fold_pooling and foldable(written.model):
         with suppress(RuntimeError, AttributeError):  # A model that reaches into its own blocks may fail.
             if _same(folded := build(), written, x, y):
                 return job, folded
         job = job.model_copy(update={"fold_pooling": False})
-    return job, written
+    return job, network
 
 
 def _same(faster: Network, written: Network, x: Tensor, y: Tensor) -> bool:

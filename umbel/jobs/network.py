@@ -16,7 +16,6 @@ from umbel.inputs.code import find, is_reference
 from umbel.jobs.data import Spec
 from umbel.jobs.encodings import Layout
 from umbel.jobs.folding import fold_pooling
-from umbel.jobs.kernels.tracing import trace
 from umbel.jobs.models import build_model
 from umbel.scenario import Job, Scenario
 
@@ -55,9 +54,6 @@ class Network:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(int(stream(seed, "weights", job.name).integers(2**63)))
             self.model = build_model(job.model, spec.shape, spec.outputs).float().to(hardware)
-        compiled = job.compiled_layers and hardware.type == "cpu"
-        if job.fold_pooling and hardware.type == "cpu" and not compiled:
-            fold_pooling(self.model)
         self._parameters: list[Tensor] = [tensor for tensor in self.model.parameters() if tensor.requires_grad]
         if not self._parameters:
             raise InputError(f"{job.model} has no parameter to train")
@@ -80,8 +76,11 @@ class Network:
         stored = (*spec.shape[1:], spec.shape[0]) if len(spec.shape) == 3 else spec.shape
         mean, deviation = (torch.tensor(values, device=hardware) for values in (spec.mean, spec.deviation))
         self._scale, self._shift = ((factor / deviation).expand(stored).contiguous() for factor in (1.0, -mean))
-        self._chain = self._compile(spec.shape) if compiled else None
-        self.weights = [self.flat] if compiled else self._pieces
+        self._chain: Chain | None = None
+        self.compiled = job.compiled_layers and hardware.type == "cpu" and self._compile(spec.shape)
+        if job.fold_pooling and hardware.type == "cpu" and not self._chain:
+            fold_pooling(self.model)
+        self.weights = [self.flat] if self._chain else self._pieces
         """What an optimiser changes, in the pieces that `differentiate` gives gradients for."""
 
     def _bind(self) -> None:
@@ -90,11 +89,16 @@ class Network:
             if parameter.data_ptr() != piece.data_ptr():
                 parameter.data = piece.copy_(parameter.data)
 
-    def _compile(self, shape: tuple[int, ...]) -> "Chain":
-        steps = trace(self.model, self.arranged(torch.zeros(3, *shape)))
-        from umbel.jobs.kernels.chain import Chain  # Numba takes time and memory to load.
+    def _compile(self, shape: tuple[int, ...]) -> bool:
+        """Use the compiled layers for the whole model, or else for its wide convolutions. Return whether any is."""
+        from umbel.jobs.kernels import chain, tracing, winograd  # Numba takes time and memory to load.
 
-        return Chain(self.model, steps, None if self.job.loss == "cross-entropy" else self.loss)
+        try:
+            steps = tracing.trace(self.model, self.arranged(torch.zeros(3, *shape)))
+        except tracing.NotPlainError:
+            return winograd.take_over(self.model)
+        self._chain = chain.Chain(self.model, steps, None if self.job.loss == "cross-entropy" else self.loss)
+        return True
 
     def outputs(self, x: Tensor) -> Tensor:
         """Run the model, which is in evaluation mode. Several threads may call this at once."""

@@ -1,1 +1,1 @@
-"""Small models on compiled loops. PyTorch spends most of such a model's step on dispatch and on half-empty vectors."""
+"""The compiled layers: small models whole (`chain`), and the wide convolutions of larger ones (`winograd`)."""

@@ -1,4 +1,7 @@
-"""A model as a chain of plain layers, which works on the memory of the model's own parameters."""
+"""A model as a chain of plain layers, which works on the memory of the model's own parameters.
+
+PyTorch spends most of a small model's step on dispatch and on half-empty vectors.
+"""
 
 from collections.abc import Callable
 

@@ -28,11 +28,11 @@ class Lines(NamedTuple):
     starts: Array
 
 
-def _compiled(*liberties: str) -> Callable[[Callable[..., Any]], Any]:
+def compiled(*liberties: str) -> Callable[[Callable[..., Any]], Any]:
     return numba.njit(cache=_KEPT, nogil=True, error_model="numpy", fastmath={"contract", *liberties})
 
 
-@_compiled()
+@compiled()
 def aligned_zeros(size: int) -> Array:
     """Return zeros that start on a cache line, which makes the products a third faster."""
     spare = np.zeros(size + CACHE_LINE_BYTES // 4, np.float32)
@@ -46,7 +46,7 @@ def _start(starts: Array, offset: int, j: int) -> np.uint64:
     return np.uint64(offset + starts[min(j, len(starts) - 1)])
 
 
-@_compiled()
+@compiled()
 def combine(out: Lines, weights: Array, source: Lines, rows: int, length: int) -> None:
     """In every row, add Σ_j weights[i, j] × source line j to out line i."""
     (y, out_step, out_starts), (x, step, starts), (count, terms) = out, source, weights.shape
@@ -74,7 +74,7 @@ def combine(out: Lines, weights: Array, source: Lines, rows: int, length: int) -
                     y[b + n] = y[b + n] + b0 * x0 + b1 * x1 + b2 * x2 + b3 * x3 + b4 * x4
 
 
-@_compiled("reassoc")
+@compiled("reassoc")
 def correlate(out: Array, left: Lines, source: Lines, rows: int, length: int) -> None:
     """Add to out[i, j] the inner products of left line i and source line j in every row."""
     (y, left_step, left_starts), (x, step, starts), (count, terms) = left, source, out.shape
@@ -99,7 +99,7 @@ def correlate(out: Array, left: Lines, source: Lines, rows: int, length: int) ->
             out[i, j] += sums[i, j]
 
 
-@_compiled("reassoc")
+@compiled("reassoc")
 def add_up(out: Array, x: Array) -> None:
     """Add to out[j] the sum of x[:, j, :]."""
     for i, j in np.ndindex(x.shape[:2]):
@@ -114,7 +114,7 @@ def _greater(a: float, b: float) -> float:
     return b if (b > a) | (b != b) else a
 
 
-@_compiled()
+@compiled()
 def pool(x: Array, y: Array) -> None:
     """Write the greatest of each 2×2 window, or NaN if it holds one."""
     for row, channel, column in np.ndindex(y.shape[:3]):
@@ -124,7 +124,7 @@ def pool(x: Array, y: Array) -> None:
             y[row, channel, column, n] = _greater(top, bottom)
 
 
-@_compiled()
+@compiled()
 def unpool(x: Array, y: Array, g: Array, out: Array) -> None:
     """Give each window's gradient to the first of its greatest values, as PyTorch does."""
     zero = np.float32(0)
@@ -140,7 +140,7 @@ def unpool(x: Array, y: Array, g: Array, out: Array) -> None:
             below[left, n], below[left + 1, n] = third, rest - first - second - third
 
 
-@_compiled()
+@compiled()
 def gather(x: Array, out: Array) -> None:
     """Copy images from sample × row × column × channel to row × channel × column × sample."""
     for row, n, channel in np.ndindex((len(out), len(x), out.shape[1])):
@@ -149,7 +149,7 @@ def gather(x: Array, out: Array) -> None:
             target[column, n] = source[column, channel]
 
 
-@_compiled()
+@compiled()
 def cross_entropy(scores: Array, labels: Array, weight: float) -> tuple[Array, Array]:
     """Return each sample's loss, and the gradient in the scores of `weight` × their sum."""
     losses, gradient = np.empty(len(scores), np.float32), np.empty(scores.shape, np.float32)
