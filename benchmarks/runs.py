@@ -15,7 +15,6 @@ from typing import Any
 import umbel
 from umbel.client.messages import Setup
 from umbel.engines.direct import LocalHosts
-from umbel.environment import FAST
 from umbel.inputs.scenario_file import gather, load_scenario
 from umbel.machine import cores
 from umbel.results.reading import Result
@@ -59,7 +58,7 @@ class Grid:
     def run(self, cases: Iterable[Case]) -> list[Result]:
         cases = list(cases)
         if wanted := [case for case in cases if not self.finished(case)]:
-            os.environ.update(FAST)
+            os.environ["OPENBLAS_NUM_THREADS"] = "1"
             with multiprocessing.get_context("spawn").Pool(self.arguments.processes) as pool:
                 for case, result in zip(wanted, pool.imap(self._one, wanted), strict=True):
                     print(case, result, file=sys.stderr, flush=True)

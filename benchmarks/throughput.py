@@ -23,11 +23,18 @@ from contenders.workload import BATCH, RATE, Workload
 
 import umbel
 from umbel.engines.supervisor import scratch_folder
-from umbel.environment import FAST, private_environment
+from umbel.environment import private_environment
 from umbel.machine import cores
 from umbel.results.text import markdown
 
 CONTENDERS = Path(__file__).parent.resolve() / "contenders"
+FAST = {
+    "MALLOC_TRIM_THRESHOLD_": str(2**29),
+    "MALLOC_TOP_PAD_": str(2**26),
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),
+    "OPENBLAS_NUM_THREADS": "1",
+}
+"""The tuned contenders get the settings that umbel gives itself."""
 WORKLOADS = {  # model, clients, clients per round, samples each, rounds; then test samples
     "lenet": (("lenet", 30, 24, 800, 6), 2000),
     "mlp": (("mlp", 30, 24, 800, 16), 2000),

@@ -15,12 +15,6 @@ PRIVATE = {
 }
 """Without these Flower posts telemetry, looks for updates, and installs the app's dependencies at every run."""
 
-FAST = {
-    # Without these, glibc returns each training step's large buffers to the system and faults them in again.
-    "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
-    "MALLOC_TRIM_THRESHOLD_": str(512 * 2**20),
-    "OPENBLAS_NUM_THREADS": "1",
-}
 _QUICK_RAY = {
     "RAY_free_objects_period_milliseconds": "0",  # Each round then reuses the shared memory of the one before.
     "RAY_max_direct_call_object_size": str(2**20),  # A small model then travels inside the call.
@@ -31,7 +25,11 @@ def worker_environment() -> dict[str, str]:
     """Return this environment, with this process's modules importable and its commands first on the path."""
     modules = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
     commands = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)])
-    return FAST | dict(os.environ) | {"PYTHONPATH": modules, "PATH": commands, "PYTHONUNBUFFERED": "1"}
+    return (
+        {"OPENBLAS_NUM_THREADS": "1"}
+        | dict(os.environ)
+        | {"PYTHONPATH": modules, "PATH": commands, "PYTHONUNBUFFERED": "1"}
+    )
 
 
 def private_environment(

@@ -1,5 +1,6 @@
 """What this machine and installation offer."""
 
+import ctypes
 import os
 import platform
 import shutil
@@ -17,6 +18,7 @@ from umbel.scenario import Scenario
 WORKER_BYTES = 2 * 2**30
 WORKER_GPU_BYTES = 6 * 2**30
 WORKERS_PER_GPU = 4
+_MALLOC = {-1: 512 * 2**20, -2: 64 * 2**20, -3: 32 * 2**20}  # M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD
 
 
 def cores() -> int:
@@ -26,6 +28,14 @@ def cores() -> int:
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
         count = min(count, max(1, quota // period))
     return count
+
+
+@cache
+def keep_freed_memory() -> None:
+    """Have glibc reuse the large buffers of each step, which it would return to the system and fault in again."""
+    if platform.libc_ver()[0] == "glibc":
+        for option, size_bytes in _MALLOC.items():
+            ctypes.CDLL(None).mallopt(option, size_bytes)
 
 
 @cache

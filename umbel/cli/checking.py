@@ -6,19 +6,23 @@ from typing import Any
 
 import numpy as np
 
+from umbel.client.host import Host
 from umbel.client.messages import Reply, Setup
-from umbel.engines.run import prepare
 from umbel.errors import about
 from umbel.inputs.scenario_file import DEFAULT, load_scenario
 from umbel.results.rows import TaskRow
 from umbel.results.text import aligned, number
+from umbel.server.transport import Census
 
 
 def describe(source: str | None, settings: dict[str, Any], data_dir: Path) -> str:
     """Return each job's data and model, and the cost of the round that the scenario's strategy would plan first."""
     setup = Setup(scenario=load_scenario(source or DEFAULT, settings), data_dir=data_dir.resolve())
     with about(source or DEFAULT), ExitStack() as stack:
-        experiment = prepare(setup, stack)
+        census = Census(Host().join(setup, make=True))
+        from umbel.server.experiment import Experiment  # Bad data is reported without waiting for PyTorch.
+
+        experiment = Experiment(setup, census, stack)
         first = experiment.coordinator(_equal_answers).next_round()
     scenario, tasks = experiment.scenario, first.rows if first else []
     rows = [

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from umbel.client.host import Host
 from umbel.client.messages import Setup
@@ -11,15 +11,13 @@ from umbel.deploy.folders import Server
 from umbel.engines.direct import run_direct
 from umbel.engines.flower import run_deployed, run_simulated
 from umbel.errors import InputError, about, suggest
+from umbel.inputs.fleet_file import load_fleet, load_trace
 from umbel.inputs.scenario_file import DEFAULT, Source, gather, label, load_scenario
 from umbel.machine import fitting_workers
 from umbel.results.folder import check_unused, fresh_path, lock
 from umbel.results.reading import Result, load
 from umbel.scenario import Scenario
-from umbel.server.transport import Census
-
-if TYPE_CHECKING:
-    from umbel.server.experiment import Experiment
+from umbel.server.plugins import with_plugin_defaults
 
 ENGINES = ("flower", "direct")
 
@@ -72,9 +70,7 @@ def run(
             if engine == "direct":
                 run_direct(setup, folder, resume, workers)
             else:
-                with ExitStack() as trial:
-                    setup = prepare(setup, trial).setup
-                    lock(folder, trial)
+                _check_early(setup, folder)
                 stack.callback(_remove_if_empty, folder)
                 if server:
                     run_deployed(setup, folder, resume, server)
@@ -87,12 +83,13 @@ def run(
     return load(folder)
 
 
-def prepare(setup: Setup, stack: ExitStack) -> "Experiment":
-    """Open and try everything that a scenario names, without training or writing results."""
-    census = Census({} if setup.deployed else Host().join(setup, make=True))
-    from umbel.server.experiment import Experiment  # Bad data is reported without waiting for PyTorch.
-
-    return Experiment(setup, census, stack)
+def _check_early(setup: Setup, folder: Path) -> None:
+    """Refuse what can be found wrong without PyTorch, rather than after the seconds that Flower takes to start."""
+    if not setup.deployed:
+        Host().join(setup, make=True)
+    load_trace(with_plugin_defaults(setup.scenario), load_fleet(setup.scenario))
+    with ExitStack() as stack:
+        lock(folder, stack)
 
 
 def _reference(plugin: str | type | None) -> str | None:

@@ -27,6 +27,7 @@ def evaluate(network: Network, samples: Samples, which: Array, pool: Executor) -
         return network.outputs(network.inputs(torch.from_numpy(samples.x[batch])))
 
     size = min(max(BATCH_VALUES // network.input_values, 8), 500) * (8 if network.flat.is_cuda else 1)
+    size -= size % 32 if network.compiled and size > 32 else 0  # The compiled loops are fastest on whole vectors.
     parts = [which[start : start + size] for start in range(0, len(which), size)]
     outputs = torch.cat(list((map if network.flat.is_cuda else pool.map)(forward, parts))).cpu()
     targets = torch.from_numpy(samples.y[which])

@@ -17,6 +17,7 @@ from umbel.jobs.data import Spec
 from umbel.jobs.encodings import Layout
 from umbel.jobs.folding import fold_pooling
 from umbel.jobs.models import build_model
+from umbel.machine import keep_freed_memory
 from umbel.scenario import Job, Scenario
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 def choose_hardware(scenario: Scenario) -> torch.device:
     """Return where to compute, and set PyTorch to repeat its arithmetic there."""
     torch.set_num_threads(scenario.threads)
+    keep_freed_memory()
     if scenario.hardware == "cpu" or (scenario.hardware == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     if not torch.cuda.is_available():

@@ -34,7 +34,7 @@ class Chain:
     @np.errstate(all="ignore")
     def __call__(self, x: Tensor) -> Tensor:
         """Return the outputs, with dropout off."""
-        return torch.from_numpy(np.concatenate([self._forward(part, None)[0] for part in self._parts(x)]))
+        return torch.from_numpy(self._forward(self._parts(x, whole=True)[0], None)[0])
 
     @np.errstate(all="ignore")
     def differentiate(self, x: Tensor, y: Tensor, draws: layers.Draws, share: float) -> tuple[Tensor, list[Tensor]]:
@@ -58,7 +58,7 @@ class Chain:
             done += len(part)
         return torch.from_numpy(np.concatenate(losses)), [self._gradient]
 
-    def _parts(self, x: Tensor, whole: bool = False) -> list[Array]:
+    def _parts(self, x: Tensor, whole: bool) -> list[Array]:
         values = x.numpy()
         values = values if self._images else values.reshape(len(values), -1)
         size = len(values) if whole else IMAGES_PER_PASS if self._images else VECTORS_PER_PASS
