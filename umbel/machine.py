@@ -1,6 +1,7 @@
 """What this machine and installation offer."""
 
 import ctypes
+import gc
 import os
 import platform
 import shutil
@@ -18,7 +19,9 @@ from umbel.scenario import Scenario
 WORKER_BYTES = 2 * 2**30
 WORKER_GPU_BYTES = 6 * 2**30
 WORKERS_PER_GPU = 4
-_MALLOC = {-1: 512 * 2**20, -2: 64 * 2**20, -3: 32 * 2**20}  # M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD
+_GLIBC = platform.libc_ver()[0] == "glibc"
+_MALLOC = {-1: 512 * 2**20, -2: 64 * 2**20, -3: 32 * 2**20}
+"""M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD."""
 
 
 def cores() -> int:
@@ -33,9 +36,16 @@ def cores() -> int:
 @cache
 def keep_freed_memory() -> None:
     """Have glibc reuse the large buffers of each step, which it would return to the system and fault in again."""
-    if platform.libc_ver()[0] == "glibc":
+    if _GLIBC:
         for option, size_bytes in _MALLOC.items():
             ctypes.CDLL(None).mallopt(option, size_bytes)
+
+
+def settle_memory() -> None:
+    """After loading: return what is free, and spare the collector PyTorch's objects, which take it several rounds."""
+    gc.freeze()
+    if _GLIBC:
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 @cache

@@ -25,7 +25,7 @@ class UnsavableError(Exception):
 
 
 def freeze(owner: Any) -> tuple[Any, dict[str, Array]]:
-    """Return what `owner.get_state()` gives, or else all its attributes."""
+    """Return what `owner.get_state()` gives, or else all its attributes. The arrays are not copied."""
     writer = _Writer()
     state = owner.get_state() if hasattr(owner, "get_state") else vars(owner)
     return writer.write(state, type(owner).__name__, 0), writer.arrays
@@ -63,7 +63,7 @@ class _Writer:
         if isinstance(value, np.generic) and value.dtype.kind in "biuf":
             return {"scalar": value.item(), "dtype": value.dtype.name}
         if kind is np.ndarray and value.dtype.kind in "biuf":
-            self.arrays[str(number)] = np.array(value, order="C")
+            self.arrays[str(number)] = np.asarray(value, order="C")
             return {"array": str(number)}
         if kind in _CONTAINERS.values():
             return {"items": list(map(inner, value)), "type": kind.__name__, "maxlen": getattr(value, "maxlen", None)}

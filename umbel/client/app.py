@@ -31,7 +31,7 @@ def _parse(setup: str) -> Setup:
 def _answer(
     message: Message, context: Context, work: Callable[[Setup, Node | None, Any, dict[str, Array]], RecordDict]
 ) -> Message:
-    fields, arrays = wire.unpack(message.content)
+    fields, arrays = wire.take(message.content)
     try:
         setup = _parse(fields["setup"])
         node = Node.of(context.node_config) if setup.deployed else None

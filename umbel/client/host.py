@@ -1,6 +1,5 @@
 """The devices of one process: all of a simulation's, or a deployed node's one."""
 
-import gc
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -8,6 +7,7 @@ from umbel.arrays import Array
 from umbel.client.messages import Holding, Order, Reply, Setup
 from umbel.client.shards import Shards
 from umbel.errors import InputError, about
+from umbel.machine import settle_memory
 
 if TYPE_CHECKING:
     from umbel.client.device import Devices
@@ -35,7 +35,7 @@ class Host:
                 if shards is None or shards.digest != setup.digests[name]:
                     raise InputError(f"jobs.{name}: the data in {setup.data_dir} differs from what the run began with")
                 self._devices[name] = Devices(setup, name, shards)
-                gc.freeze()  # A full collection of PyTorch's objects takes as long as several small rounds.
+                settle_memory()
         return [self._devices[order.job].serve(order, states[order.job]) for order in orders]
 
     def _open(self, setup: Setup, name: str, make: bool) -> Shards | None:

@@ -30,11 +30,14 @@ def pack(fields: Mapping[str, Any], arrays: flower.ArrayRecord | None = None) ->
     )
 
 
-def unpack(content: flower.RecordDict) -> tuple[dict[str, Any], dict[str, Array]]:
+def take(content: flower.RecordDict) -> tuple[dict[str, Any], dict[str, Array]]:
+    """Unpack a record and empty it. Flower and Ray hold on to old messages, which would keep their models in memory."""
     arrays = {
         name: np.frombuffer(array.data, dtype=np.uint8) for name, array in content.array_records["arrays"].items()
     }
-    return json.loads(str(content.config_records["fields"]["json"])), arrays
+    fields = json.loads(str(content.config_records["fields"]["json"]))
+    content.clear()
+    return fields, arrays
 
 
 def pack_replies(replies: Sequence[Reply]) -> flower.RecordDict:

@@ -11,6 +11,8 @@ from umbel.engines.supervisor import scratch_folder, supervise
 from umbel.environment import private_environment
 from umbel.machine import gpu_share, uses_gpu
 
+STORE_BYTES_PER_WORKER = 512 * 2**20
+"""Ray's shared memory grows to its limit before it is reused. What does not fit goes through the disk."""
 RUN_CONFIG = {
     **dict.fromkeys(("scenario", "strategy", "allocator", "set", "out", "data-dir", "project-dir"), ""),
     "seed": -1,
@@ -38,7 +40,8 @@ def run_simulated(
     sizes = " ".join(f"{key}={value}" for key, value in federation.items())
     with scratch_folder() as scratch:
         command = [*_command(setup, out, resume, scratch), "--federation-config", sizes]
-        supervise(command, scratch, private_environment(scratch, ray_address))
+        store = {"RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES": str(max(workers, 2) * STORE_BYTES_PER_WORKER)}
+        supervise(command, scratch, private_environment(scratch, ray_address) | store)
 
 
 def run_deployed(setup: Setup, out: Path, resume: bool, server: Server) -> None:

@@ -14,6 +14,7 @@ from umbel.jobs.network import Network
 
 BATCH_VALUES = 400_000
 """Batches have a fixed size, so the result does not depend on how many threads share them."""
+LARGE_PARAMETERS = 10**7
 
 
 def evaluate(network: Network, samples: Samples, which: Array, pool: Executor) -> tuple[float | None, float, float]:
@@ -26,8 +27,7 @@ def evaluate(network: Network, samples: Samples, which: Array, pool: Executor) -
     def forward(batch: Array) -> Tensor:
         return network.outputs(network.inputs(torch.from_numpy(samples.x[batch])))
 
-    size = min(max(BATCH_VALUES // network.input_values, 8), 500) * (8 if network.flat.is_cuda else 1)
-    size -= size % 32 if network.compiled and size > 32 else 0  # The compiled loops are fastest on whole vectors.
+    size = _batch_size(network)
     parts = [which[start : start + size] for start in range(0, len(which), size)]
     outputs = torch.cat(list((map if network.flat.is_cuda else pool.map)(forward, parts))).cpu()
     targets = torch.from_numpy(samples.y[which])
@@ -38,3 +38,10 @@ def evaluate(network: Network, samples: Samples, which: Array, pool: Executor) -
         accuracy = int((chosen == targets).sum()) / len(targets)
     value = {"accuracy": accuracy, "loss": loss}[metric] if not is_reference(metric) else find(metric)(outputs, targets)
     return accuracy, loss, math.nan if value is None else float(value)
+
+
+def _batch_size(network: Network) -> int:
+    size = min(max(BATCH_VALUES // network.input_values, 8), 500)
+    if network.compiled and size > 32:  # Its loops are fastest on whole vectors. Deep models need the memory.
+        return 32 if network.layout.parameters > LARGE_PARAMETERS else size - size % 32
+    return size * (8 if network.flat.is_cuda else 1)

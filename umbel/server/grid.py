@@ -63,7 +63,7 @@ def opened(reply: Message) -> tuple[dict[str, Any], dict[str, Array]]:
     """Return a reply's fields and arrays, or raise the error that it carries."""
     if reply.has_error():
         raise RunError(reply.error.reason)
-    fields, arrays = wire.unpack(reply.content)
+    fields, arrays = wire.take(reply.content)
     if "error" in fields:
         raise revive(fields)
     return fields, arrays
@@ -77,6 +77,7 @@ class SimulatedNodes(GridTransport):
         self._handover = Handover(grid)
         self._census: Census | None = None
         self._orders: Sequence[Order] = ()
+        self._setup_text = ""
 
     def _nodes(self) -> list[int]:
         until_s = time.monotonic() + NODES_WITHIN_S
@@ -89,8 +90,8 @@ class SimulatedNodes(GridTransport):
 
     def census(self, setup: Setup) -> Census:
         if self._census is None:
-            nodes = self._nodes()[: self.workers]
-            replies = self.exchange([request(setup.model_dump_json(), (), None, node) for node in nodes])
+            nodes, self._setup_text = self._nodes()[: self.workers], setup.model_dump_json()
+            replies = self.exchange([request(self._setup_text, (), None, node) for node in nodes])
             answers = [opened(reply)[0] for reply in replies]
             self._census = Census({name: Holding(**holding) for name, holding in answers[0]["holdings"].items()})
         return self._census
@@ -103,9 +104,10 @@ class SimulatedNodes(GridTransport):
             node = min(totals, key=totals.__getitem__)
             loads[node].append(order)
             totals[node] += self.weight(order)
-        text, busy = setup.model_dump_json(), {node: load for node, load in loads.items() if load}
+        self._setup_text, busy = setup.model_dump_json(), {node: load for node, load in loads.items() if load}
         return [
-            request(text, load, wire.record({o.job: states[o.job] for o in load}), node) for node, load in busy.items()
+            request(self._setup_text, load, wire.record({o.job: states[o.job] for o in load}), node)
+            for node, load in busy.items()
         ]
 
     def exchange(self, messages: list[Message]) -> list[Message]:
@@ -120,6 +122,7 @@ class SimulatedNodes(GridTransport):
                     f"the simulation's workers died, perhaps for lack of memory: {reply.error.reason!s:.300}"
                 )
             replies.append(reply)
+            message.content.clear()  # As `wire.take` does.
         return replies
 
     def _retry(self, message: Message, shuffle: bool) -> Message:
@@ -128,8 +131,7 @@ class SimulatedNodes(GridTransport):
         The dead answer at once, so an empty request to every node leaves a live worker next in line.
         """
         if shuffle:
-            setup = wire.unpack(message.content)[0]["setup"]
-            self._send([request(setup, (), None, node) for node in self._nodes()[: self.workers]])
+            self._send([request(self._setup_text, (), None, node) for node in self._nodes()[: self.workers]])
         return self._send([Message(message.content, message.metadata.dst_node_id, message.metadata.message_type)])[0][1]
 
     def _send(self, messages: list[Message]) -> list[tuple[Message, Message]]:

@@ -17,7 +17,7 @@ from umbel.arrays import Array
 from umbel.client.messages import Order, Reply, Setup
 from umbel.errors import RunError, explain
 from umbel.jobs.training import learning_rate
-from umbel.machine import versions
+from umbel.machine import settle_memory, versions
 from umbel.results.folder import RunFolder
 from umbel.results.rows import RoundRow, TaskRow
 from umbel.server import checkpoint
@@ -199,7 +199,7 @@ class Run:
 def running(setup: Setup, transport: Transport, out: Path, resume: bool) -> Iterator[Run]:
     with ExitStack() as stack:
         run = Run(setup, transport, out, resume, stack)
-        gc.freeze()  # See `Host.serve`.
+        settle_memory()
         stack.callback(gc.unfreeze)
         try:
             yield run
