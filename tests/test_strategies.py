@@ -103,10 +103,12 @@ def test_problem_ten_matches_brute_force(seed):
         assert value(who, where) == approx(best, abs=1e-9)
 
 
+@pytest.mark.parametrize(("users", "blocks"), [(20, 10), (60, 3)])
 @pytest.mark.parametrize("seed", range(10))
-def test_the_sweep_matches_highs_at_the_papers_size(seed):
-    delay_s, reward, value = problem_ten(seed, 20, 10)
-    assert value(*solve_sweep(delay_s, reward, 10)) == approx(value(*solve_milp(delay_s, reward, 10)), abs=1e-7)
+def test_the_sweep_matches_highs(seed, users, blocks):
+    delay_s, reward, value = problem_ten(seed, users, blocks)
+    ours, theirs = (value(*solve(delay_s, reward, blocks)) for solve in (solve_sweep, solve_milp))
+    assert ours == approx(theirs, abs=1e-7)
 
 
 def test_oort_scores():
@@ -125,6 +127,19 @@ def test_fedcs_takes_two_and_refuses_the_third():
     plan = FedCS(deadline_s=10.0).plan(snapshot)
     assert [task.device for task in plan.tasks] == [1, 0]
     assert snapshot.cost(plan).time_s == approx(6)
+
+
+@pytest.mark.parametrize("overlap", ["worst-case", "timeline"])
+@pytest.mark.parametrize("access", ["noma", "fdma", "tdma", "ofdma"])
+def test_fedcs_chooses_as_if_it_tried_every_candidate_each_time(access, overlap):
+    for seed in range(5):
+        snapshot = make_snapshot(seed, devices=16, jobs=1, access=access, overlap=overlap, bandwidth_hz=1e6)
+        job, chosen = snapshot.jobs[0], []
+        left = np.argsort(snapshot.solo(job).end_s).tolist()
+        while len(chosen) < job.budget:
+            times_s = [snapshot.cost(Plan.of({job: [*chosen, device]})).time_s for device in left]
+            chosen.append(left.pop(np.argmin(times_s)))
+        assert [task.device for task in FedCS(deadline_s=1e9).plan(snapshot).tasks] == chosen
 
 
 def test_round_robin_gives_every_device_every_job_once_per_block():

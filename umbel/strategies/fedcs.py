@@ -1,5 +1,6 @@
 """FedCS (Nishio and Yonetani, ICC 2019), with round times taken from the radio model."""
 
+import heapq
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -30,13 +31,28 @@ class FedCS(Selector):
         fewest, most = (job.budget * factor for factor in CANDIDATES_PER_PLACE)
         drawn = snapshot.rng.permutation(free)[: max(round(self.fraction * len(snapshot.fleet)), fewest)]
         candidates = drawn[np.argsort(snapshot.solo(job).end_s[drawn], kind="stable")[:most]].tolist()
-        chosen: list[int] = []
-        while candidates and len(chosen) < job.budget:
-            times_s = [_round_s(snapshot, job, [*chosen, device]) for device in candidates]
-            if chosen and min(times_s) > (self.deadline_s or self.typical_s[job.name]):
-                break
-            chosen.append(candidates.pop(int(np.argmin(times_s))))
-        return chosen
+        return _fill(snapshot, job, candidates, self.deadline_s or self.typical_s[job.name])
+
+
+def _fill(snapshot: Snapshot, job: Job, candidates: list[int], deadline_s: float) -> list[int]:
+    """Keep adding the candidate that lengthens the round least.
+
+    A device never shortens a round, so a candidate's last time bounds its next, and most need no new trial.
+    Under OFDMA it can, by moving the others to other blocks.
+    """
+    chosen: list[int] = []
+    trials = [(0.0, place, -1) for place in range(len(candidates))]  # A time, whose it is, and len(chosen) then.
+    while trials and len(chosen) < job.budget:
+        time_s, place, size = heapq.heappop(trials)
+        if chosen and time_s > deadline_s:
+            break
+        if size < len(chosen):
+            heapq.heappush(trials, (_round_s(snapshot, job, [*chosen, candidates[place]]), place, len(chosen)))
+            continue
+        chosen.append(candidates[place])
+        if snapshot.link.blocks:
+            trials = sorted((0.0, place, -1) for _, place, _ in trials)
+    return chosen
 
 
 def _round_s(snapshot: Snapshot, job: Job, devices: list[int]) -> float:

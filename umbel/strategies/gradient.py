@@ -4,6 +4,7 @@ Problem (10) picks `count` users and a block for each, to minimise the longest u
 their gradient norms. Both solvers take `delay_s[user, block]` and `reward` = κ·norm, and return (users, blocks).
 """
 
+import heapq
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -43,6 +44,7 @@ def solve_sweep(delay_s: Array, reward: Array, count: int) -> tuple[Array, Array
     """
     blocks = np.argsort(delay_s.sum(axis=0), kind="stable")[:count]
     users = np.argsort(-reward, kind="stable")
+    users = users[_contenders(delay_s[users, blocks[0]].tolist(), count)]
     delay_s, reward = delay_s[np.ix_(users, blocks)], reward[users]
     # The block of rank r must serve one of the (count − r) best links, which bounds the limit from below.
     floor_s = np.sort(delay_s, axis=0)[count - 1 - np.arange(count), np.arange(count)].max()
@@ -61,6 +63,16 @@ def solve_sweep(delay_s: Array, reward: Array, count: int) -> tuple[Array, Array
             if (value := limit_s - sum(rewards[user] for user in taken)) < least:
                 least, best = value, taken
     return users[best], blocks
+
+
+def _contenders(delays_s: list[float], count: int) -> list[int]:
+    """Of users in order of reward, drop each that has `count` before it with a link as good, on any block alike."""
+    kept, best = list(range(count)), sorted(-delay_s for delay_s in delays_s[:count])
+    for user, delay_s in enumerate(delays_s[count:], count):
+        if -delay_s > best[0]:
+            heapq.heapreplace(best, -delay_s)
+            kept.append(user)
+    return kept
 
 
 def _take_greedily(reach: list[int], count: int) -> list[int]:
