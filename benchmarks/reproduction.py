@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Callable
 from pathlib import Path
 
+import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 from runs import Case, Grid
@@ -127,8 +128,6 @@ def paper2(grid: Grid, save: Callable[[Figure, str], None]) -> None:
 
 
 def main() -> None:
-    import matplotlib
-
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--figures", type=Path, default=Path(__file__).parent.parent / "docs" / "figures")
     grid = Grid(parser, "reproduction")

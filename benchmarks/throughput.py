@@ -22,7 +22,7 @@ import tomli_w
 from contenders.workload import BATCH, RATE, Workload
 
 import umbel
-from umbel.engines.supervisor import scratch_folder
+from umbel.engines.supervisor import run_until, scratch_folder
 from umbel.environment import private_environment
 from umbel.machine import cores
 from umbel.results.text import markdown
@@ -69,18 +69,9 @@ def stock_app(folder: Path, job: Workload) -> list[str]:
 
 
 def run_stock(folder: Path, job: Workload) -> str:
-    command = [
-        *stock_app(folder, job),
-        "--federation-config",
-        f"num-supernodes={job.clients} client-resources-num-cpus=1",
-    ]
-    with scratch_folder() as scratch, tempfile.TemporaryFile("w+") as log:
-        words = [sys.executable, "-m", "umbel.engines.supervisor", str(scratch), *command]
-        with subprocess.Popen(words, env=private_environment(scratch), stdin=subprocess.PIPE, stdout=log, stderr=log):
-            while not (scratch / "exited").exists():
-                time.sleep(0.2)
-        log.seek(0)
-        return log.read()
+    federation = ["--federation-config", f"num-supernodes={job.clients} client-resources-num-cpus=1"]
+    with scratch_folder() as scratch:
+        return run_until(lambda: False, [*stock_app(folder, job), *federation], scratch, private_environment(scratch))
 
 
 def run_script(python: str, name: str, job: Workload, processes: int = 1) -> str:

@@ -11,7 +11,7 @@ from scipy.optimize import minimize
 from umbel.strategies import Allocation, Plan, registry
 from umbel.strategies.allocators import alternating
 from umbel.strategies.allocators.alternating import Alternating, PowerStep
-from umbel.strategies.allocators.optimal import Optimal, shortest_s
+from umbel.strategies.allocators.optimal import Optimal
 from umbel.strategies.blind import Random
 from umbel.strategies.testing import check_allocator, make_snapshot
 
@@ -26,6 +26,10 @@ def instance(seed, access="noma", sharing="per-job", jobs=2, budget=3, min_power
         snapshot, jobs=tuple(replace(job, download_s=0.3 * job.index * (seed % 2)) for job in snapshot.jobs)
     )
     return snapshot.work(Random().plan(snapshot))
+
+
+def shortest_s(work):
+    return work.cost(Optimal().allocate(work)).time_s
 
 
 def general_solver(work, deadline_s=None, block=None):

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import umbel
-from umbel.engines.supervisor import scratch_folder
+from umbel.engines.supervisor import run_until, scratch_folder
 from umbel.environment import private_environment
 from umbel.strategies import registry
 
@@ -19,17 +19,12 @@ ROOT = Path(__file__).parent.parent
 
 def flwr_run(app, run_config=""):
     """Run a bare `flwr run . --stream` in `app`, and then end the SuperLink that it leaves behind."""
-    with scratch_folder() as scratch, (scratch / "log").open("w+") as log:
-        command = ["flwr", "run", ".", "--stream", *(["--run-config", run_config] if run_config else [])]
-        words = [sys.executable, "-m", "umbel.engines.supervisor", str(scratch), *command]
-        with subprocess.Popen(
-            words, cwd=app, env=private_environment(scratch), stdin=subprocess.PIPE, stdout=log, stderr=log
-        ):
-            deadline = time.monotonic() + 240
-            while not (scratch / "exited").exists() and time.monotonic() < deadline:
-                time.sleep(0.1)
-        log.seek(0)
-        return log.read()
+    command = ["flwr", "run", ".", "--stream", *(["--run-config", run_config] if run_config else [])]
+    deadline_s = time.monotonic() + 240
+    with scratch_folder() as scratch:
+        printed = run_until(lambda: time.monotonic() > deadline_s, command, scratch, private_environment(scratch), app)
+    assert printed is not None, "flwr run did not end"
+    return printed
 
 
 def test_every_engine_and_node_count_writes_the_same_ledger(spawn, run, scenario_file, tmp_path):
@@ -56,16 +51,23 @@ def test_a_new_project_runs_under_flwr_run_with_its_own_files(cli, tmp_path):
     assert subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd=project, capture_output=True).returncode == 0
 
 
+PLUG_IN = """from umbel.server.handover import workers_queue
+from umbel.strategies.blind import Random
+class Mine(Random):
+    def observe(self, feedback):
+        print("saw", feedback.round, "through", type(workers_queue()).__name__)
+        1 / (2 - feedback.round)
+"""
+
+
 def test_a_plug_ins_error_and_output_reach_the_user(spawn, scenario_file, tmp_path):
-    source = "from umbel.strategies.blind import Random\nclass Mine(Random):\n    def observe(self, feedback):\n"
-    (tmp_path / "mine.py").write_text(
-        source + "        print('saw', feedback.round)\n        1 / (2 - feedback.round)\n"
-    )
+    (tmp_path / "mine.py").write_text(PLUG_IN)
     process = spawn("run", scenario_file, "--strategy", "mine.py:Mine", "--out", "out")
     printed = process.communicate()[0]
     assert process.returncode == 1 and "saw 1" in printed
-    assert 'mine.py", line 5, in observe' in printed and "ZeroDivisionError" in printed and "coordinator" not in printed
+    assert 'mine.py", line 6, in observe' in printed and "ZeroDivisionError" in printed and "coordinator" not in printed
     assert umbel.load(tmp_path / "out").summary["status"] == "failed"
+    assert "through Queue" in printed, "messages wait for Flower's poll"
 
 
 @pytest.mark.skipif("UMBEL_EVERY_STRATEGY" not in os.environ, reason="takes minutes; set UMBEL_EVERY_STRATEGY")

@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -33,22 +33,40 @@ def scratch_folder(parent: Path = Path("/tmp")) -> Iterator[Path]:
 
 def supervise(command: Sequence[str], scratch: Path, environment: dict[str, str]) -> None:
     """Run `command` until it leaves a verdict with the relay in `scratch`."""
-    relay, log = Relay(scratch), scratch / "log.txt"
-    wrapped = [sys.executable, "-P", "-m", __name__, str(scratch), *command]
+    if (printed := run_until(Relay(scratch).ended, command, scratch, environment)) is not None:
+        tail = _last_words(printed.splitlines())
+        raise RunError(f"{Path(command[0]).name} ended before the run did. Its last words:\n{tail}")
+
+
+def run_until(
+    done: Callable[[], bool],
+    command: Sequence[str],
+    scratch: Path,
+    environment: dict[str, str],
+    cwd: Path | None = None,
+) -> str | None:
+    """Run `command` until `done`. If it exits first, return what it printed. Either way, end all that it started."""
+    log, wrapped = scratch / "log.txt", [sys.executable, "-P", "-m", __name__, str(scratch), *command]
     with (
         log.open("wb") as output,
         subprocess.Popen(
-            wrapped, stdin=subprocess.PIPE, stdout=output, stderr=output, env=environment, start_new_session=True
+            wrapped,
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            cwd=cwd,
+            env=environment,
+            start_new_session=True,
         ) as supervisor,
     ):
         try:
-            while not relay.ended():
-                if ((scratch / _EXITED).exists() or supervisor.poll() is not None) and not relay.ended():
-                    tail = _last_words(log.read_text(errors="replace").splitlines())
-                    raise RunError(f"{Path(command[0]).name} ended before the run did. Its last words:\n{tail}")
+            while not done():
+                if ((scratch / _EXITED).exists() or supervisor.poll() is not None) and not done():
+                    return log.read_text(errors="replace")
                 time.sleep(0.05)
         finally:
             supervisor.communicate()
+    return None
 
 
 def _last_words(lines: list[str]) -> str:

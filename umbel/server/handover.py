@@ -16,6 +16,12 @@ from flwr.superlink.grid import InMemoryGrid
 POLL_S = 0.1
 
 
+def workers_queue() -> Any:
+    """Return the queue that Flower's thread fills, or None before that thread has started."""
+    threads = map(vars, threading.enumerate())
+    return next((own["_args"][1] for own in threads if own.get("_target") is add_messages_to_queue), None)
+
+
 class Handover:
     def __init__(self, grid: InMemoryGrid) -> None:
         self._grid, self._replied, store = grid, threading.Event(), grid.state.store_message_res
@@ -30,14 +36,13 @@ class Handover:
 
     def push(self, messages: Sequence[Message]) -> list[str]:
         """Push the messages, and return their ids. Until Flower's thread has started, they wait for it."""
-        threads = map(vars, threading.enumerate())
-        queue = next((own["_args"][1] for own in threads if own.get("_target") is add_messages_to_queue), None)
+        queue = workers_queue()
         state: Any = self._grid.state
         with state.lock:  # Or both threads could take the same message.
             ids = list(self._grid.push_messages(messages))
             for message in messages if queue else ():
                 for taken in state.get_message_ins(node_id=message.metadata.dst_node_id, limit=1):
-                    queue.put(taken)  # type: ignore[union-attr]
+                    queue.put(taken)
         return ids
 
     def wait(self) -> None:

@@ -16,6 +16,9 @@ from umbel.jobs.kernels.tracing import Step
 IMAGES_PER_PASS = 32
 VECTORS_PER_PASS = 64
 """A larger batch is cut into parts that stay in the processor's cache."""
+_FIXED: dict[str, layers.Layer] = {
+    layer.__name__: layer for layer in (layers.relu, layers.tanh, layers.max_pool, layers.flatten)
+}
 
 
 class Chain:
@@ -78,7 +81,7 @@ def _build(steps: list[Step], parameters: list[layers.Parameter]) -> list[layers
     first = True
     for step in steps[flat:]:
         if step.weight is None:
-            built.append(layers.Dropout(step.detail) if step.kind == "dropout" else getattr(layers, step.kind))
+            built.append(layers.Dropout(step.detail) if step.kind == "dropout" else _FIXED[step.kind])
             continue
         weight = parameters[step.weight]
         built.append(

@@ -46,6 +46,12 @@ def _start(starts: Array, offset: int, j: int) -> np.uint64:
     return np.uint64(offset + starts[min(j, len(starts) - 1)])
 
 
+@numba.njit(inline="always")
+def _five(starts: Array, offset: int, j: int) -> tuple[np.uint64, ...]:
+    a, b, c = _start(starts, offset, j), _start(starts, offset, j + 1), _start(starts, offset, j + 2)
+    return a, b, c, _start(starts, offset, j + 3), _start(starts, offset, j + 4)
+
+
 @compiled()
 def combine(out: Lines, weights: Array, source: Lines, rows: int, length: int) -> None:
     """In every row, add Σ_j weights[i, j] × source line j to out line i."""
@@ -55,10 +61,8 @@ def combine(out: Lines, weights: Array, source: Lines, rows: int, length: int) -
         for j in range(terms):
             w[i, j] = weights[i, j]
     for row in range(rows):
-        at = row * step
         for j in range(0, terms, 5):
-            s0, s1, s2 = _start(starts, at, j), _start(starts, at, j + 1), _start(starts, at, j + 2)
-            s3, s4 = _start(starts, at, j + 3), _start(starts, at, j + 4)
+            s0, s1, s2, s3, s4 = _five(starts, row * step, j)
             for i in range(0, count, 2):
                 a, b = _start(out_starts, row * out_step, i), _start(out_starts, row * out_step, i + 1)
                 a0, a1, a2, a3, a4 = w[i, j], w[i, j + 1], w[i, j + 2], w[i, j + 3], w[i, j + 4]
@@ -80,10 +84,8 @@ def correlate(out: Array, left: Lines, source: Lines, rows: int, length: int) ->
     (y, left_step, left_starts), (x, step, starts), (count, terms) = left, source, out.shape
     sums = np.zeros((count + 1, terms + 4), np.float32)
     for row in range(rows):
-        at = row * step
         for j in range(0, terms, 5):
-            s0, s1, s2 = _start(starts, at, j), _start(starts, at, j + 1), _start(starts, at, j + 2)
-            s3, s4 = _start(starts, at, j + 3), _start(starts, at, j + 4)
+            s0, s1, s2, s3, s4 = _five(starts, row * step, j)
             for i in range(0, count, 2):
                 a, b = _start(left_starts, row * left_step, i), _start(left_starts, row * left_step, i + 1)
                 a0 = a1 = a2 = a3 = a4 = b0 = b1 = b2 = b3 = b4 = np.float32(0)

@@ -38,12 +38,6 @@ class Optimal(Allocator):
         return Allocation(settings[0], settings[1], block, len(set(work.band.tolist())), failed_bands)
 
 
-def shortest_s(work: Work) -> float:
-    """Return the shortest round that any frequencies, powers and blocks allow, by Eq. 6."""
-    interference_w = work.interference_w(_fastest_blocks(work)) if work.link.blocks else 0.0
-    return Groups.of(work, interference_w=interference_w).shortest_s()
-
-
 def _settings(groups: Groups, deadline_s: float) -> tuple[Array, Array, Array]:
     """Return frequencies, powers and which rows were solved. Any other row gets powers that just meet the deadline."""
     power_w, solved = least_energy_power_w(groups, deadline_s)
