@@ -59,9 +59,13 @@ def small(data: Path) -> None:
 
 
 def parallel(data: Path) -> None:
-    words = ["compare", COMPUTE_BOUND, "--strategy", "random", "--seeds", 4, "--data-dir", data, "--no-report"]
-    one_s, all_s = (command(*words, "--out", f"cores{count}", cpus=count) for count in (1, cores()))
-    print(f"compare, 4 runs: {one_s:.0f} s on one core, {all_s:.0f} s on {cores()} ({one_s / all_s:.2f}×)")
+    for strategies, seeds in ((["random"], 4), (["random", "matching-ja", "paced"], 4)):
+        words = [COMPUTE_BOUND, *(f"--strategy={name}" for name in strategies), "--seeds", seeds, "--data-dir", data]
+        runs = len(strategies) * seeds
+        one_s, all_s = (
+            command("compare", *words, "--no-report", "--out", f"runs{runs}-{n}", cpus=n) for n in (1, cores())
+        )
+        print(f"compare, {runs} runs: {one_s:.0f} s on one core, {all_s:.0f} s on {cores()} ({one_s / all_s:.2f}×)")
 
 
 def sweep(data: Path) -> None:

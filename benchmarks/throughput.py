@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
@@ -35,6 +36,7 @@ FAST = {
     "OPENBLAS_NUM_THREADS": "1",
 }
 """The tuned contenders get the settings that umbel gives itself."""
+NOT_COMPILED = "--set", "training.compiled_layers=false"
 WORKLOADS = {  # model, clients, clients per round, samples each, rounds; then test samples
     "lenet": (("lenet", 30, 24, 800, 6), 2000),
     "mlp": (("mlp", 30, 24, 800, 16), 2000),
@@ -89,21 +91,11 @@ def run_script(python: str, name: str, job: Workload, processes: int = 1) -> str
     return "".join(process.communicate()[0] for process in started)
 
 
-def run_umbel(folder: Path, engine: str) -> str:
-    command = [
-        sys.executable,
-        "-m",
-        "umbel",
-        "run",
-        folder / "s.toml",
-        "--engine",
-        engine,
-        "--out",
-        folder / engine,
-        "--no-report",
-    ]
-    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    return printed.replace(" nan", f" {umbel.load(folder / engine).jobs['own']['loss']}")
+def run_umbel(folder: Path, engine: str, *more: str) -> str:
+    out = tempfile.mkdtemp(dir=folder)
+    words = ["run", folder / "s.toml", "--engine", engine, "--out", out, "--no-report", *more]
+    printed = subprocess.run([sys.executable, "-m", "umbel", *words], capture_output=True, text=True, check=True).stdout
+    return printed.replace(" nan", f" {umbel.load(out).jobs['own']['loss']}")
 
 
 def marks(printed: str, rounds: int) -> np.ndarray:
@@ -114,33 +106,44 @@ def marks(printed: str, rounds: int) -> np.ndarray:
     return found
 
 
+def measure(contender: Callable[[Path, Workload], str], folder: Path, job: Workload) -> tuple[float, float, float]:
+    """Return samples per second after the first round, the seconds of start-up, and the final test loss."""
+    began_s = time.time()
+    ends_s, losses = marks(contender(folder, job), job.rounds).T
+    round_s = (ends_s[-1] - ends_s[0]) / (job.rounds - 1)
+    return job.per_round * job.each / round_s, ends_s[0] - began_s - round_s, losses[-1]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data-dir", type=Path, default=Path("data"))
     parser.add_argument("--pfl", required=True)
     parser.add_argument("--flgo", required=True)
     parser.add_argument("--only", default="", help="a regular expression over 'workload/contender'")
+    parser.add_argument("--repeats", type=int, default=5)
     arguments = parser.parse_args()
     contenders = {
         "umbel, direct": lambda folder, job: run_umbel(folder, "direct"),
         "umbel, flower": lambda folder, job: run_umbel(folder, "flower"),
+        "umbel, direct, not compiled": lambda folder, job: run_umbel(folder, "direct", *NOT_COMPILED),
         "bare loop": lambda folder, job: run_script(sys.executable, "bare.py", job),
         "pfl": lambda folder, job: run_script(arguments.pfl, "with_pfl.py", job, cores()),
         "flgo": lambda folder, job: run_script(arguments.flgo, "with_flgo.py", job),
         "stock Flower": run_stock,
     }
-    rows = [["workload", "contender", "samples/s", "start-up (s)", "test loss"]]
+    rows = [["workload", "contender", "samples/s", "slowest", "fastest", "start-up (s)", "test loss"]]
     for name, (shape, tested) in WORKLOADS.items():
         with tempfile.TemporaryDirectory() as temporary:
             folder, job = Path(temporary), Workload(*shape, temporary)
             (folder / "s.toml").write_text(tomli_w.dumps(prepare(folder, arguments.data_dir, job, tested)))
-            for label in (label for label in contenders if re.search(arguments.only, f"{name}/{label}")):
-                began_s = time.time()
-                ends_s, losses = marks(contenders[label](folder, job), job.rounds).T
-                round_s = (ends_s[-1] - ends_s[0]) / (job.rounds - 1)
-                figures = f"{job.per_round * job.each / round_s:,.0f}", f"{ends_s[0] - began_s - round_s:.1f}"
-                rows.append([name, label, *figures, f"{losses[-1]:.3f}"])
-                print(*rows[-1], file=sys.stderr, flush=True)
+            found = {label: [] for label in contenders if re.search(arguments.only, f"{name}/{label}")}
+            for label in list(found) * arguments.repeats:  # In turns, so that a slow spell of the machine meets all.
+                found[label].append(measure(contenders[label], folder, job))
+                print(name, label, *found[label][-1], file=sys.stderr, flush=True)
+        for label, runs in found.items():
+            speed, start_s, loss = np.median(runs, axis=0)
+            speeds = (f"{value:,.0f}" for value in (speed, min(runs)[0], max(runs)[0]))
+            rows.append([name, label, *speeds, f"{start_s:.1f}", f"{loss:.3f}"])
     print(markdown(rows))
 
 
