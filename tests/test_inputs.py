@@ -161,6 +161,18 @@ def test_a_trace_in_any_dialect_is_read_truly_or_refused(small, tmp_path, values
         assert trace.apply("gain", float(time_s), np.zeros(8))[3] == pytest.approx(10 ** (float(gain_db) / 10))
 
 
+def test_availability_as_pandas_and_spreadsheets_write_it(small, tmp_path):
+    def read(*flags):
+        rows = (f"0;{device};{flag}" for device, flag in enumerate(flags))
+        (tmp_path / "trace.csv").write_text("\n".join(["time_s;device;available", *rows]))
+        scenario = load_scenario(small, {"devices.trace": "trace.csv"})
+        return list(load_trace(scenario, load_fleet(scenario)).apply("available", 0.0, np.full(8, np.nan)))
+
+    assert read("1.0", "0.0", "1,00", "0,00", "TRUE", "False", "1", "no") == [1, 0] * 4
+    with pytest.raises(umbel.InputError, match="line 2: available: '0,50'"):
+        read("0,50")
+
+
 CELLS = st.sampled_from(["", "0", "1", "7", "-1", "0,5", "0.25", "1e9", "1e999", "nan", "a", '"', "1.000", "\0", "yes"])
 COLUMNS = st.sampled_from(
     ["device", "time_s", "available", "gain", "x_m", "y_m", "max_cpu_hz", "min_power_w", "battery_j"]

@@ -105,9 +105,10 @@ def _trace_values(sheet: Sheet, line: int, cells: dict[str, str]) -> dict[str, f
             raise sheet.error(line, "give gain or gain_db, not both")
         values["gain"] = 10 ** (values.pop("gain_db") / 10)
     if flag is not None:
-        if flag.lower() not in _FLAGS:
+        word = re.sub(r"[.,]0+$", "", flag.lower())  # pandas writes 1.0 in a column that has gaps.
+        if word not in _FLAGS:
             raise sheet.error(line, f"available: {flag!r} should be one of {', '.join(_FLAGS)}")
-        values["available"] = _FLAGS[flag.lower()]
+        values["available"] = _FLAGS[word]
     return values
 
 
