@@ -51,7 +51,7 @@ def settle_memory() -> None:
 @cache
 def versions() -> dict[str, str]:
     found = {"umbel": __version__, "python": platform.python_version()}
-    for package in ("torch", "numpy", "scipy", "cvxpy", "flwr", "ray"):
+    for package in ("torch", "numba", "numpy", "scipy", "cvxpy", "flwr", "ray"):
         with suppress(metadata.PackageNotFoundError):
             found[package] = metadata.version(package)
     return found
