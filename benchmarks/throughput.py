@@ -76,7 +76,7 @@ def run_stock(folder: Path, job: Workload) -> str:
         return run_until(lambda: False, [*stock_app(folder, job), *federation], scratch, private_environment(scratch))
 
 
-def run_script(python: str, name: str, job: Workload, processes: int = 1) -> str:
+def run_script(python: str, name: str, job: Workload, *words: str, processes: int = 1) -> str:
     addresses = ",".join(f"127.0.0.1:{29500 + rank}" for rank in range(processes))
     shared = (
         os.environ
@@ -85,7 +85,7 @@ def run_script(python: str, name: str, job: Workload, processes: int = 1) -> str
     )
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     started = [
-        subprocess.Popen([python, CONTENDERS / name], env=shared | {"PFL_WORKER_RANK": str(rank)}, **options)
+        subprocess.Popen([python, CONTENDERS / name, *words], env=shared | {"PFL_WORKER_RANK": str(rank)}, **options)
         for rank in range(processes)
     ]
     return "".join(process.communicate()[0] for process in started)
@@ -127,8 +127,9 @@ def main() -> None:
         "umbel, flower": lambda folder, job: run_umbel(folder, "flower"),
         "umbel, direct, not compiled": lambda folder, job: run_umbel(folder, "direct", *NOT_COMPILED),
         "bare loop": lambda folder, job: run_script(sys.executable, "bare.py", job),
-        "pfl": lambda folder, job: run_script(arguments.pfl, "with_pfl.py", job, cores()),
-        "flgo": lambda folder, job: run_script(arguments.flgo, "with_flgo.py", job),
+        "pfl": lambda folder, job: run_script(arguments.pfl, "with_pfl.py", job, processes=cores()),
+        "flgo, by client": lambda folder, job: run_script(arguments.flgo, "with_flgo.py", job, "clients"),
+        "flgo, by operator": lambda folder, job: run_script(arguments.flgo, "with_flgo.py", job, "operators"),
         "stock Flower": run_stock,
     }
     rows = [["workload", "contender", "samples/s", "slowest", "fastest", "start-up (s)", "test loss"]]

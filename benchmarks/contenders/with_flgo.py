@@ -1,4 +1,7 @@
-"""flgo at its fastest: tensors in memory, a thread per core, and no validation on clients."""
+"""flgo at its fastest: tensors in memory, and no validation on clients.
+
+Its argument says what the threads share out: `clients`, or PyTorch's `operators`. Each wins on some workload.
+"""
 
 import json
 import os
@@ -84,28 +87,24 @@ with tempfile.TemporaryDirectory() as task:
     Path(task, "data.json").write_text(json.dumps({"client_names": names}))
     for folder in ("record", "log"):
         Path(task, folder).mkdir()
+    threads = len(os.sched_getaffinity(0))
     options = {
         "num_rounds": job.rounds,
         "proportion": job.per_round / job.clients,
         "sample": "uniform",
         "aggregate": "uniform",
-    }
-    options |= {
         "num_epochs": 1,
         "batch_size": BATCH,
         "learning_rate": RATE,
         "lr_scheduler": -1,
         "test_batch_size": TEST_BATCH,
-    }
-    options |= {
         "train_holdout": 0.0,
         "test_holdout": 0.0,
         "no_tqdm": True,
         "log_level": "ERROR",
-        "torch_num_threads": 1,
-    }
-    options |= {"num_parallels": len(os.sched_getaffinity(0)), "parallel_type": "t"} | json.loads(
-        os.environ.get("FLGO", "{}")
-    )
+    } | {
+        "clients": {"num_parallels": threads, "parallel_type": "t", "torch_num_threads": 1},
+        "operators": {"num_parallels": 0, "torch_num_threads": threads},
+    }[sys.argv[1]]
     model = module("model", init_global_module=give_model, init_local_module=lambda _: None)
     flgo.init(task, fedavg, options, model, Logger).run()
