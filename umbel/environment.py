@@ -18,6 +18,7 @@ PRIVATE = {
 _QUICK_RAY = {
     "RAY_free_objects_period_milliseconds": "0",  # Each round then reuses the shared memory of the one before.
     "RAY_max_direct_call_object_size": str(2**20),  # A small model then travels inside the call.
+    "RAY_task_events_report_interval_ms": "0",  # Ray would keep a record of each call, for a dashboard that is off.
 }
 
 
