@@ -3,6 +3,7 @@
 import json
 import os
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -32,10 +33,20 @@ class Workload:
         return torch.from_numpy(x).permute(0, 3, 1, 2), torch.from_numpy(y)
 
     def build(self) -> nn.Module:
-        torch.manual_seed(0)
         return {"lenet": lenet, "mlp": mlp, "vgg9": vgg9, "many": many}[self.model]()
 
 
+def seeded(build: Callable[[], nn.Module]) -> Callable[[], nn.Module]:
+    """Give every contender the same initial weights, whatever seed it has set."""
+
+    def model() -> nn.Module:
+        torch.manual_seed(0)
+        return build()
+
+    return model
+
+
+@seeded
 def lenet() -> nn.Module:
     features = [nn.Conv2d(3, 6, 5), nn.MaxPool2d(2), nn.ReLU(), nn.Conv2d(6, 16, 5), nn.MaxPool2d(2), nn.ReLU()]
     return nn.Sequential(
@@ -43,10 +54,12 @@ def lenet() -> nn.Module:
     )
 
 
+@seeded
 def mlp() -> nn.Module:
     return nn.Sequential(nn.Flatten(), nn.Linear(784, 128), nn.ReLU(), nn.Dropout(0.2), nn.Linear(128, 10))
 
 
+@seeded
 def vgg9() -> nn.Module:
     layers: list[nn.Module] = []
     for first, second, third in ((3, 32, 64), (64, 128, 128), (128, 256, 256)):
@@ -65,6 +78,7 @@ class _Residual(nn.Linear):
         return x + super().forward(x).tanh() / 20
 
 
+@seeded
 def many() -> nn.Module:
     """14 MB in 300 tensors."""
     return nn.Sequential(
