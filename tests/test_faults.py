@@ -254,7 +254,9 @@ def test_ray_workers_that_die_in_a_task(spawn, run, scenario_file, tmp_path, onc
 
 
 def test_ctrl_c_leaves_no_process_and_keeps_results(spawn, scenario_file, tmp_path):
-    process = spawn("run", scenario_file, "--set", "max_rounds=9999", "--out", "out", start_new_session=True)
+    # A shell's background job inherits a SIGINT that is ignored, which a job in a terminal does not.
+    terminal = {"start_new_session": True, "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+    process = spawn("run", scenario_file, "--set", "max_rounds=9999", "--out", "out", **terminal)
     wait_for_rounds(tmp_path / "out", 2, process)
     family = psutil.Process(process.pid).children(recursive=True)
     listening = [c.laddr.ip for p in family for c in p.net_connections() if c.status == psutil.CONN_LISTEN]
