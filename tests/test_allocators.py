@@ -11,7 +11,8 @@ from scipy.optimize import minimize
 from umbel.strategies import Allocation, Plan, registry
 from umbel.strategies.allocators import alternating
 from umbel.strategies.allocators.alternating import Alternating, PowerStep
-from umbel.strategies.allocators.optimal import Optimal
+from umbel.strategies.allocators.groups import Groups
+from umbel.strategies.allocators.optimal import Optimal, _fastest_blocks
 from umbel.strategies.blind import Random
 from umbel.strategies.testing import check_allocator, make_snapshot
 
@@ -29,7 +30,9 @@ def instance(seed, access="noma", sharing="per-job", jobs=2, budget=3, min_power
 
 
 def shortest_s(work):
-    return work.cost(Optimal().allocate(work)).time_s
+    """The bound itself. The time of an allocation would be compared with itself."""
+    interference_w = work.interference_w(_fastest_blocks(work)) if work.link.blocks else 0.0
+    return Groups.of(work, interference_w=interference_w).shortest_s()
 
 
 def general_solver(work, deadline_s=None, block=None):
