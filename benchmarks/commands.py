@@ -59,7 +59,8 @@ def small(data: Path) -> None:
 
 
 def parallel(data: Path) -> None:
-    for strategies, seeds in ((["random"], 4), (["random", "matching-ja", "paced"], 4)):
+    seeds = 4
+    for strategies in (["random"], ["random", "matching-ja", "paced"]):
         words = [COMPUTE_BOUND, *(f"--strategy={name}" for name in strategies), "--seeds", seeds, "--data-dir", data]
         runs = len(strategies) * seeds
         one_s, all_s = (

@@ -10,18 +10,13 @@ from pathlib import Path
 import tomli_w
 from contenders.workload import Workload
 from testbed import SERVER_ADDRESS, Hosts
-from throughput import marks, prepare, stock_app
+from throughput import marks, mean_round_s, prepare, stock_app
 
 from umbel.deploy.folders import initialise
 from umbel.deploy.split import split
 from umbel.inputs.scenario_file import load_scenario
 
 NODES = ("n0", "n1")
-
-
-def round_s(printed: str, job: Workload) -> float:
-    ends_s = marks(printed, job.rounds)[:, 0]
-    return (ends_s[-1] - ends_s[0]) / (job.rounds - 1)
 
 
 def measure(folder: Path, data_dir: Path, model: str) -> None:
@@ -40,7 +35,7 @@ def measure(folder: Path, data_dir: Path, model: str) -> None:
             1
         ]
         theirs = hosts.call("server", "env", "FLWR_HOME=flower", *stock_app(folder, job), limit_s=900)[1]
-    ours_s, theirs_s = round_s(ours, job), round_s(theirs, job)
+    ours_s, theirs_s = (mean_round_s(marks(printed, job.rounds)[:, 0]) for printed in (ours, theirs))
     print(
         f"{model}: umbel {ours_s:.1f} s a round, stock Flower {theirs_s:.1f} s ({theirs_s / ours_s:.1f}×)", flush=True
     )

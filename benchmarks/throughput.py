@@ -106,11 +106,16 @@ def marks(printed: str, rounds: int) -> np.ndarray:
     return found
 
 
+def mean_round_s(ends_s: np.ndarray) -> float:
+    """Leave out the first round."""
+    return (ends_s[-1] - ends_s[0]) / (len(ends_s) - 1)
+
+
 def measure(contender: Callable[[Path, Workload], str], folder: Path, job: Workload) -> tuple[float, float, float]:
     """Return samples per second after the first round, the seconds of start-up, and the final test loss."""
     began_s = time.time()
     ends_s, losses = marks(contender(folder, job), job.rounds).T
-    round_s = (ends_s[-1] - ends_s[0]) / (job.rounds - 1)
+    round_s = mean_round_s(ends_s)
     return job.per_round * job.each / round_s, ends_s[0] - began_s - round_s, losses[-1]
 
 
