@@ -1,5 +1,6 @@
 """The Flower ClientApp."""
 
+import time
 from collections.abc import Callable
 from functools import cache, lru_cache
 from typing import Any
@@ -43,7 +44,8 @@ def _answer(
 
 @app.query()
 def join(message: Message, context: Context) -> Message:
-    def work(setup: Setup, node: Node | None, *_: object) -> RecordDict:
+    def work(setup: Setup, node: Node | None, fields: Any, _: object) -> RecordDict:
+        time.sleep(fields["hold_s"])
         holdings = {name: holding.model_dump() for name, holding in _host().join(setup).items()}
         if not node:
             import umbel.client.device  # noqa: F401  A simulation's workers load PyTorch while the server does.

@@ -19,6 +19,7 @@ from umbel.server.handover import Handover
 from umbel.server.transport import Census, Transport
 
 RETRIES = 8
+HOLD_S = 0.3
 NODES_WITHIN_S = 120
 
 
@@ -54,8 +55,11 @@ class GridTransport(Transport):
                     yield reply
 
 
-def request(setup: str, orders: Sequence[Order], states: flower.ArrayRecord | None, node: int, **more: Any) -> Message:
-    content = wire.pack({"setup": setup, "orders": list(map(vars, orders))}, states)
+def request(
+    setup: str, orders: Sequence[Order], states: flower.ArrayRecord | None, node: int, hold_s: float = 0.0, **more: Any
+) -> Message:
+    """With no orders, ask what the node holds, and have it wait `hold_s` before it answers."""
+    content = wire.pack({"setup": setup, "orders": list(map(vars, orders)), "hold_s": hold_s}, states)
     return Message(content, node, MessageType.TRAIN if orders else MessageType.QUERY, **more)
 
 
@@ -128,10 +132,11 @@ class SimulatedNodes(GridTransport):
     def _retry(self, message: Message, shuffle: bool) -> Message:
         """Flower keeps dead workers, and gives a lone message to whichever answered last.
 
-        The dead answer at once, so an empty request to every node leaves a live worker next in line.
+        The dead answer at once, so an empty request that every live worker holds a while leaves one next in line.
         """
         if shuffle:
-            self._send([request(self._setup_text, (), None, node) for node in self._nodes()[: self.workers]])
+            nodes = self._nodes()[: self.workers] * 4  # A dead worker may take several before a live one gets its own.
+            self._send([request(self._setup_text, (), None, node, HOLD_S) for node in nodes])
         return self._send([Message(message.content, message.metadata.dst_node_id, message.metadata.message_type)])[0][1]
 
     def _send(self, messages: list[Message]) -> list[tuple[Message, Message]]:
