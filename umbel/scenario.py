@@ -280,7 +280,7 @@ class Hub(Table):
     labels: str = "label"
     """The column of labels."""
     test_split: str = "test"
-    """The split that the server tests on."""
+    """The split that the server tests on. A source with no `test` gives its validation split, or a fixed fifth."""
     partitioner: dict[str, Any] = Field(default={"name": "IidPartitioner"})
     """A class of `flwr_datasets.partitioner` as `name`, with its arguments. `num_partitions` is filled in."""
 
@@ -330,7 +330,9 @@ class Job(Training):
     name: Annotated[str, AfterValidator(_job_name)]
     """Up to 60 letters, digits, `.`, `_` and `-`."""
     dataset: str | None = None
-    """A name, an `.npz` file, a folder of images by class, `module:function` or `file.py:function`."""
+    """A name, an `.npz` or `.csv` file, a folder of images by class, `module:function` or `file.py:function`."""
+    label_column: str | Count | None = None
+    """In a `.csv` file, the column to predict, by its name or its number from 1."""
     hub: Hub | None = None
     """A `flwr-datasets` source, in place of `dataset`."""
     model: str

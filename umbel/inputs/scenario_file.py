@@ -125,7 +125,7 @@ def _anchored(data: dict[str, Any], folder: Path, bare_folders: bool = True) -> 
     def dataset(text: str) -> str:
         if is_reference(text):
             return code(text)
-        is_path = text.endswith(".npz") or "/" in text or "\\" in text
+        is_path = text.lower().endswith((".npz", ".csv", ".tsv")) or "/" in text or "\\" in text
         return path(text) if is_path or (bare_folders and _holds_images(folder / text)) else text
 
     def revise(table: Any, key: Any, change: Any) -> None:
