@@ -1,4 +1,3 @@
-import copy
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,7 +12,6 @@ from torch import nn
 from umbel.jobs import models, partitions
 from umbel.jobs.augment import crop, flip
 from umbel.jobs.encodings import Codec, Layout
-from umbel.jobs.folding import fold_pooling, foldable
 from umbel.jobs.training import batches, learning_rate
 from umbel.scenario import Partition, Schedule, Upload
 
@@ -68,23 +66,6 @@ def test_published_model_sizes(name, shape, parameters):
     model = models.build_model(name, shape, 10)
     assert sum(parameter.numel() for parameter in model.parameters()) == parameters
     assert model(torch.zeros(2, *shape)).shape == (2, 10)
-
-
-def test_cycles_are_three_forward_passes():
-    multiplications = 6 * 28 * 28 * 75 + 16 * 10 * 10 * 150 + 400 * 120 + 120 * 84 + 84 * 10
-    assert models.training_cycles(models.lenet((3, 32, 32), 10), torch.zeros(1, 3, 32, 32)) == 6 * multiplications
-
-
-@pytest.mark.parametrize(("kernel", "padding", "bias"), [(5, 0, True), ((3, 2), 1, False)])
-def test_folding_keeps_outputs_gradients_and_names(kernel, padding, bias):
-    plain = nn.Sequential(nn.Conv2d(3, 6, kernel, padding=padding, bias=bias), nn.ReLU(), nn.MaxPool2d(2)).double()
-    folded, x = copy.deepcopy(plain), torch.randn(4, 3, 13, 16).double()
-    fold_pooling(folded)
-    assert foldable(plain) and not foldable(folded) and folded.state_dict().keys() == plain.state_dict().keys()
-    torch.testing.assert_close(folded(x), plain(x))
-    torch.testing.assert_close(
-        *(torch.autograd.grad(m(x).square().sum(), list(m.parameters())) for m in (folded, plain))
-    )
 
 
 @pytest.mark.parametrize(

@@ -10,19 +10,30 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional
+from torch.nn.utils import parameters_to_vector
 
 from umbel.jobs import models
 from umbel.jobs.kernels import winograd
 from umbel.jobs.kernels.chain import Chain
 from umbel.jobs.kernels.tracing import NotPlainError, trace
+from umbel.jobs.purity import only_computes
 
 SIDES = st.tuples(st.integers(1, 5), st.integers(1, 5))
 CONVOLUTIONS = st.tuples(st.integers(1, 9), SIDES, st.sampled_from([0, 1, (2, 0), (1, 3)]), st.booleans())
 IMAGE_LAYERS = st.lists(st.one_of(CONVOLUTIONS, st.sampled_from([nn.ReLU, nn.Tanh, nn.MaxPool2d])), max_size=6)
 
 
+def traced(model, x):
+    if not only_computes(model):
+        raise NotPlainError
+    steps = [trace(model.train(training), x.clone(), training) for training in (True, False)]
+    if steps[0] != steps[1]:
+        raise NotPlainError
+    return steps[0]
+
+
 def compiled(model, x, loss=None):
-    return Chain(model, trace(model, x[:1].repeat_interleave(3, dim=0)), loss)
+    return Chain(model, parameters_to_vector(model.parameters()).detach(), traced(model, x), loss)
 
 
 def assert_agrees(model, x, y, loss=None):
@@ -32,8 +43,8 @@ def assert_agrees(model, x, y, loss=None):
     gradients = torch.autograd.grad(0.7 * losses.mean(), list(exact.parameters()))
     wanted = [outputs, losses.reshape(-1), torch.cat([gradient.ravel() for gradient in gradients])]
     chain.differentiate(x, y, None, 1.0)  # Nothing of one call may stay for the next.
-    found_losses, gradients = chain.differentiate(x, y, None, 0.7)
-    for new, old in zip([chain(x), found_losses, *gradients], wanted, strict=True):
+    found_losses = chain.differentiate(x, y, None, 0.7)
+    for new, old in zip([chain.outputs(x), found_losses, chain.parameters[0].grad], wanted, strict=True):
         torch.testing.assert_close(new.double(), old, rtol=1e-4, atol=2e-6)
 
 
@@ -83,7 +94,7 @@ def test_a_users_loss_sees_the_whole_batch(loss):
 def test_dropout_drops_its_share_and_scales_the_rest():
     model = nn.Sequential(nn.Dropout(0.25), nn.Linear(20_000, 1, bias=False))
     chain = compiled(model, x := torch.ones(1, 20_000), lambda outputs, _: outputs)
-    loss, (gradient,) = chain.differentiate(x, x, np.random.default_rng(0), 1.0)
+    loss, gradient = chain.differentiate(x, x, np.random.default_rng(0), 1.0), chain.parameters[0].grad
     assert gradient.unique().tolist() == pytest.approx([0, 4 / 3]) and abs((gradient == 0).float().mean() - 0.25) < 0.01
     assert loss.item() == pytest.approx((gradient * model[1].weight).sum().item(), abs=1e-5)
 
@@ -92,7 +103,7 @@ def test_a_nan_reaches_the_loss_and_a_wrong_label_is_an_error():
     model, x = models.lenet((1, 16, 16), 4), torch.randn(3, 1, 16, 16)
     chain = compiled(model, x)
     x[1, 0, 15, 15] = torch.nan
-    assert chain.differentiate(x, torch.tensor([0, 1, 3]), None, 1.0)[0].isnan().tolist() == [False, True, False]
+    assert chain.differentiate(x, torch.tensor([0, 1, 3]), None, 1.0).isnan().tolist() == [False, True, False]
     with pytest.raises(IndexError):
         chain.differentiate(x, torch.tensor([0, 1, 4]), None, 1.0)
 
@@ -105,6 +116,12 @@ class Reversed(torch.autograd.Function):
 def count_calls(self, x):
     self.calls += 1
     return self.layer(x)
+
+
+def keep_and_clear(self, x):
+    self.kept = self.layer(x)
+    outputs, self.kept = self.kept, None
+    return outputs
 
 
 def untracked(self, x):
@@ -133,6 +150,10 @@ ODD = {
     "counts": (count_calls, lambda model: setattr(model, "calls", 0)),
     "keeps a list": (lambda self, x: self.seen.append(1) or self.layer(x), lambda model: setattr(model, "seen", [])),
     "keeps a dict": (lambda self, x: self.seen.update(a=1) or self.layer(x), lambda model: setattr(model, "seen", {})),
+    "keeps and clears": (keep_and_clear, None),
+    "through a helper": (lambda self, x: count_calls(self, x), lambda model: setattr(model, "calls", 0)),
+    "by a name in a string": (lambda self, x: setattr(self, "last", x) or self.layer(x), None),
+    "changes its mode": (lambda self, x: self.layer.eval()(x), None),
     "hook": (lambda self, x: self.layer(x), hooked),
     "frozen": (lambda self, x: self.layer(x), lambda model: model.layer.bias.requires_grad_(False)),
     "unused": (lambda self, x: self.layer(x), lambda model: setattr(model, "other", nn.Linear(1, 1))),
@@ -146,11 +167,11 @@ def test_what_the_layers_would_get_wrong_is_left_to_pytorch(name):
         model.layer = nn.Linear(4, 4)
         return model
 
-    assert trace(build(lambda self, x: self.layer(x)), torch.ones(3, 4))
+    assert traced(build(lambda self, x: self.layer(x)), torch.ones(3, 4))
     model = build(ODD[name][0])
     (ODD[name][1] or id)(model)
     with pytest.raises(NotPlainError):
-        trace(model, torch.ones(3, 4))
+        traced(model, torch.ones(3, 4))
 
 
 @pytest.mark.parametrize(
@@ -171,7 +192,7 @@ def test_what_the_layers_would_get_wrong_is_left_to_pytorch(name):
 def test_other_layers_are_left_to_pytorch(layer):
     x = torch.ones(3, 2, 7, 7)
     with pytest.raises(NotPlainError):
-        trace(nn.Sequential(layer, nn.Flatten(), nn.Linear(layer(x)[0].numel(), 2)), x)
+        traced(nn.Sequential(layer, nn.Flatten(), nn.Linear(layer(x)[0].numel(), 2)), x)
 
 
 @pytest.mark.parametrize(
@@ -187,11 +208,10 @@ def test_winograd_gives_pytorchs_outputs_and_gradients(count, channels, sides, b
     torch.manual_seed(0)
     layer, x = nn.Conv2d(*channels, 3, padding=1, bias=bias), torch.randn(count, channels[0], *sides).requires_grad_()
     exact, found = copy.deepcopy(layer).double(), []
-    assert (
-        winograd.take_over(layer)
-        and "Backward0" not in str(layer(x).grad_fn)
-        and "Backward0" in str(layer(x[:1, :, :4]).grad_fn)
-    )
+    winograd.take_over(layer)
+    last = x.contiguous(memory_format=torch.channels_last)
+    assert "Backward0" not in str(layer(last).grad_fn) and "Backward0" in str(layer(last[:1, :, :4].clone()).grad_fn)
+    assert [layer(inputs).stride() for inputs in (x, last)] == [exact(inputs.double()).stride() for inputs in (x, last)]
     for model, inputs in ((layer, x), (exact, x.double())):
         outputs, sources = model(inputs), [inputs, *model.parameters()]
         first = torch.autograd.grad(outputs.sin().sum(), sources, retain_graph=True)
@@ -210,14 +230,31 @@ def test_winograd_leaves_other_convolutions():
         {"padding_mode": "reflect"},
         {"kernel_size": 5},
     )
-    assert not any(winograd.take_over(nn.Conv2d(64, 64, **{"kernel_size": 3, "padding": 1} | c)) for c in changes)
+    layers = [nn.Conv2d(64, 64, **{"kernel_size": 3, "padding": 1} | change) for change in ({}, *changes)]
+    winograd.take_over(nn.Sequential(*layers))
+    assert ["forward" in vars(layer) for layer in layers] == [True] + [False] * len(changes)
+
+
+def missing(left, right):
+    raise AttributeError("'_OpNamespace' 'mkldnn' object has no attribute '_linear_pointwise'")
+
+
+@pytest.mark.parametrize("products", [missing, lambda left, right: 1.01 * left @ right.mT])
+def test_winograd_steps_aside_if_the_private_operator_is_gone_or_wrong(run, small, monkeypatch, products):
+    settings = {"jobs": [small["jobs"][0] | {"model": "vgg9"}], "max_rounds": 1, "training.max_devices": 1}
+    assert "winograd" in run(settings).jobs["a"]["fast_paths"]
+    monkeypatch.setattr(winograd, "_products", products)
+    monkeypatch.setattr(winograd, "_is_right", winograd._is_right.__wrapped__)
+    without, plain = run(settings), run(settings | {"training.compiled_layers": False})
+    assert without.jobs["a"]["fast_paths"] == ["channels-last"]
+    assert (without.path / "models/a.safetensors").read_bytes() == (plain.path / "models/a.safetensors").read_bytes()
 
 
 def test_a_run_records_whether_it_used_them_and_learns_the_same(run):
     changes = {"strategy": "power-of-choice", "strategy.variant": "pow-d", "jobs.a.model": "lenet"}
     fast, plain = (run(changes | {"training.compiled_layers": wanted}) for wanted in (True, False))
-    assert [result.scenario.jobs[0].compiled_layers for result in (fast, plain)] == [True, False]
+    assert [result.jobs["a"]["fast_paths"] for result in (fast, plain)] == [["chain"], ["channels-last"]]
     assert fast.tasks["loss"] == pytest.approx(plain.tasks["loss"], rel=1e-4)
     assert fast.rounds["loss"] == pytest.approx(plain.rounds["loss"], rel=1e-4)
-    assert run({"jobs.a.model": "vgg9", "max_rounds": 1}).scenario.jobs[0].compiled_layers
-    assert not run({"threads": 2, "max_rounds": 1}).scenario.jobs[0].compiled_layers
+    threaded = run({"threads": 2, "max_rounds": 1})
+    assert "chain" not in threaded.jobs["a"]["fast_paths"] and threaded.scenario.jobs[0].compiled_layers

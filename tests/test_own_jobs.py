@@ -49,9 +49,8 @@ def test_own_model_on_an_image_folder(run, tmp_path):
     pictures(tmp_path / "pictures")
     (tmp_path / "net.py").write_text(VIEWING_MODEL)
     result = run(scenario=own(dataset="pictures", model="net.py:Net", augment=["crop", "flip"]))
-    job = result.scenario.jobs[0]
     assert result.reached and sum(result.jobs["a"]["samples"]) == 64
-    assert (job.channels_last, job.fold_pooling) == (False, False)
+    assert result.jobs["a"]["fast_paths"] == []
     assert set(result.tasks["bits"]) == {32 * (4 * 27 + 4 + 8 * 2 + 2)}
 
 

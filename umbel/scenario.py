@@ -1,14 +1,19 @@
 """The validated description of an experiment. The reference in `docs/scenario.md` is generated from it."""
 
 import re
+from collections.abc import Mapping
 from numbers import Real
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, model_validator
 
-FORMAT = 2
+FORMAT = 3
 MAX_DEVICES = 100_000
 MAX_JOBS = 100
+SERVER_DEFAULTS = {
+    "fedavgm": {"server_learning_rate": 1.0, "momentum": 0.7},
+    "fedadam": {"server_learning_rate": 0.01, "momentum": 0.9},
+}
 
 
 def _is_number(value: Any) -> bool:
@@ -75,20 +80,12 @@ class Table(BaseModel):
     )
     shorthand: ClassVar[str] = ""
     applies_to: ClassVar[dict[str, tuple[str, ...]]] = {}
+    """The kinds that a key belongs to."""
 
     @model_validator(mode="before")
     @classmethod
     def _expand(cls, value: Any) -> Any:
         return {cls.shorthand: value} if cls.shorthand and isinstance(value, str) else value
-
-    @model_validator(mode="after")
-    def _refuse_idle_keys(self) -> Self:
-        """A parameter of another kind would be ignored, and the run would not be the one asked for."""
-        for key, kinds in self.applies_to.items():
-            kind = getattr(self, "kind", "")
-            if kind not in kinds and getattr(self, key) != type(self).model_fields[key].default:
-                raise ValueError(f"{key} has no effect on kind {kind!r}; it belongs to {' and '.join(kinds)}")
-        return self
 
 
 class Plugin(Table):
@@ -227,6 +224,11 @@ class Aggregator(Table):
     trim: Annotated[float, Field(ge=0, lt=0.5)] = 0.2
     """Share cut from each end by `trimmed-mean`."""
 
+    def completed(self) -> Self:
+        """Return the rule with the defaults of its kind filled in."""
+        defaults = SERVER_DEFAULTS.get(self.kind, {})
+        return self.model_copy(update={key: value for key, value in defaults.items() if getattr(self, key) is None})
+
 
 class Upload(Table):
     """How an update is encoded."""
@@ -309,15 +311,15 @@ class Training(Table):
     upload: Upload = Upload()
     """How updates are encoded."""
     image_size: Annotated[Whole, within(1, 4096)] | None = None
-    """Scale and crop the images of a folder to squares of this side. They keep their size if left out."""
+    """Scale and crop the images of a folder or hub source to squares of this side. They keep their size if left out."""
     standardise: bool = True
     """Whether inputs are standardised per channel."""
+    layout: Literal["auto", "channels-first", "channels-last", "images", "ids"] = "auto"
+    """What the inputs' axes hold; see [own-jobs.md](own-jobs.md#inputs)."""
     channels_last: bool = True
-    """Keep images in the faster channels-last order. Turned off for a model that cannot take it."""
-    fold_pooling: bool = True
-    """On the CPU, merge a convolution of up to 8 channels with its pooling. Turned off if that changes a model."""
+    """Keep images in the faster channels-last order. A model that cannot take it gets the usual one."""
     compiled_layers: bool = True
-    """On the CPU, use umbel's own loops for small models and wide 3×3 convolutions. Turned off if none applies."""
+    """On the CPU, use umbel's own loops for small models and wide 3×3 convolutions, where they are exact."""
     train_samples: Count | None = None
     """Use this many training samples, drawn by the seed. All if left out."""
     test_samples: Count | None = None
@@ -340,7 +342,7 @@ class Job(Training):
     loss: str = "cross-entropy"
     """`cross-entropy`, `mse`, or a function of outputs and targets."""
     cycles_per_sample: Annotated[float, within(1, 1e15)] | None = None
-    """CPU cycles to train on one sample once. If left out, three times the operations of a forward pass."""
+    """CPU cycles to train on one sample once. If left out, they are [counted](system-model.md#cycles)."""
     target_accuracy: Annotated[float, within(0, 1, "Give a fraction: 94% is 0.94.")] | None = None
     """The test accuracy at which the job ends."""
     metric: str = "accuracy"
@@ -405,15 +407,6 @@ class Scenario(Table):
     jobs: Annotated[list[Job], Field(min_length=1, max_length=MAX_JOBS)]
     """The jobs, each a `[[jobs]]` table."""
 
-    @model_validator(mode="before")
-    @classmethod
-    def _migrate(cls, data: Any) -> Any:
-        """Format 1 has no compiled layers, and its runs repeat only without them."""
-        if not (isinstance(data, dict) and data.get("format") == 1 and isinstance(data.get("jobs"), list)):
-            return data
-        jobs = [{"compiled_layers": False} | job if isinstance(job, dict) else job for job in data["jobs"]]
-        return data | {"format": FORMAT, "jobs": jobs}
-
     @model_validator(mode="after")
     def _distinct_names(self) -> Self:
         names = [job.name.casefold() for job in self.jobs]
@@ -423,6 +416,13 @@ class Scenario(Table):
 
     def job(self, name: str) -> Job:
         return next(job for job in self.jobs if job.name == name)
+
+    def with_devices(self, count: int) -> Self:
+        return self.model_copy(update={"devices": self.devices.model_copy(update={"count": count})})
+
+    def with_jobs(self, changes: Mapping[str, Mapping[str, Any]]) -> Self:
+        """Return the scenario with keys of the named jobs changed."""
+        return self.model_copy(update={"jobs": [j.model_copy(update=changes.get(j.name, {})) for j in self.jobs]})
 
     def plain(self) -> dict[str, Any]:
         """Return the scenario as TOML data, with every default filled in."""

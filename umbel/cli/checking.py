@@ -12,11 +12,13 @@ from umbel.errors import about
 from umbel.inputs.scenario_file import DEFAULT, load_scenario
 from umbel.results.rows import TaskRow
 from umbel.results.text import aligned, number
+from umbel.server.idle import idle_notes, refuse_idle
 from umbel.server.transport import Census
 
 
 def describe(source: str | None, settings: dict[str, Any], data_dir: Path) -> str:
     """Return each job's data and model, and the cost of the round that the scenario's strategy would plan first."""
+    refuse_idle(source or DEFAULT, [settings])
     setup = Setup(scenario=load_scenario(source or DEFAULT, settings), data_dir=data_dir.resolve())
     with about(source or DEFAULT), ExitStack() as stack:
         census = Census(Host().join(setup, make=True))
@@ -28,12 +30,15 @@ def describe(source: str | None, settings: dict[str, Any], data_dir: Path) -> st
     rows = [
         ["job", "samples", "per device (min, median, max)", "empty", "parameters", "upload (bits)", "cycles per sample"]
     ]
+    inputs = [["job", "input", "layout", "fast paths"]]
     costs = [["first round", "devices", "time (s)", "energy (J)"]]
     for name, learner in experiment.learners.items():
         held, own = experiment.roster.samples[name], [task for task in tasks if task.job == name]
         spread = f"{held.min():,}, {np.median(held):,.0f}, {held.max():,}"
-        sizes = learner.codec.layout.parameters, 8 * learner.codec.bytes, round(learner.job.cycles_per_sample or 0)
+        sizes = learner.codec.layout.parameters, 8 * learner.codec.bytes, round(learner.cycles_per_sample)
         rows.append([name, f"{held.sum():,}", spread, str((held == 0).sum()), *(f"{size:,}" for size in sizes)])
+        fast_paths = ", ".join(learner.derived()["fast_paths"]) or "none"
+        inputs.append([name, "×".join(map(str, learner.spec.shape)), learner.spec.layout, fast_paths])
         costs.append([name, *_cost(own, first.began_s if first else 0.0)])
     costs.append(["all", *_cost(tasks, first.began_s if first else 0.0)])
     fleet = experiment.roster.fleet
@@ -43,7 +48,8 @@ def describe(source: str | None, settings: dict[str, Any], data_dir: Path) -> st
         f"top power {fleet.max_power_w.min():.3g} to {fleet.max_power_w.max():.3g} W; "
         f"{scenario.radio.access} on {scenario.radio.bandwidth_hz / 1e6:g} MHz"
     )
-    return "\n\n".join([f"{source or DEFAULT} is valid.\n{cell}", aligned(rows), aligned(costs)])
+    heading = "\n".join([f"{source or DEFAULT} is valid.", cell, *idle_notes(setup.scenario)])
+    return "\n\n".join([heading, aligned(rows), aligned(inputs), aligned(costs)])
 
 
 def _equal_answers(rows: list[TaskRow]) -> list[Reply]:

@@ -13,8 +13,8 @@ from umbel.client.memory import Memory
 from umbel.client.messages import Order, Reply, Setup
 from umbel.client.shards import Shards
 from umbel.jobs.encodings import Codec
-from umbel.jobs.network import Network, choose_hardware
-from umbel.jobs.training import Trainer
+from umbel.jobs.network import Network
+from umbel.jobs.training import probe, train
 from umbel.radio.cost import bill
 
 RESIDENT_SHARE = 0.1
@@ -26,10 +26,12 @@ class Devices:
 
     def __init__(self, setup: Setup, name: str, shards: Shards) -> None:
         self._setup, self._shards, job = setup, shards, setup.scenario.job(name)
-        self._network = Network(job, setup.specs[name], setup.scenario.seed, choose_hardware(setup.scenario))
-        self._trainer, self._codec = Trainer(self._network), Codec(job.upload, self._network.layout)
+        self._network = network = Network(job, setup.specs[name], setup.scenario)
+        network.find_shortcuts(setup.scenario.threads)
+        self._codec = Codec(job.upload, network.weights.layout)
         self._resident: Tensor | None = None
-        if self._network.flat.is_cuda and shards.samples.x.nbytes <= RESIDENT_SHARE * torch.cuda.mem_get_info()[0]:
+        on_gpu = network.hardware.type == "cuda"
+        if on_gpu and shards.samples.x.nbytes <= RESIDENT_SHARE * torch.cuda.mem_get_info()[0]:
             self._resident = torch.tensor(shards.samples.x, device=self._network.hardware)
 
     def serve(self, order: Order, state: Array) -> Reply:
@@ -37,14 +39,12 @@ class Devices:
         rows = self._shards.of(place)
         fetch = partial(self._fetch, rows, float(self._shards.noise[place]))
         rng = stream(self._setup.scenario.seed, order.kind, *order.key)
-        self._network.seed(rng)
-        self._network.load(state)
         if order.kind == "probe":
-            norm, loss = self._trainer.probe(fetch, len(rows))
+            norm, loss = probe(self._network, state, fetch, len(rows), rng)
             reply = Reply(*order.key, loss=loss, gradient_norm=norm)
         else:
-            losses = self._trainer.train(fetch, len(rows), order.samples, order.learning_rate, rng)
-            payload = self._encode(order, self._network.state(less=state))
+            losses, change = train(self._network, state, fetch, len(rows), order.samples, order.learning_rate, rng)
+            payload = self._encode(order, change)
             charges = bill(
                 order.cycles, 8.0 * payload.size, order.capacitance, order.cpu_hz, order.power_w, order.rate_bps
             )
@@ -54,7 +54,7 @@ class Devices:
     def _fetch(self, rows: Array, noise: float, places: Array) -> tuple[Tensor, Tensor]:
         samples, chosen = self._shards.samples, rows[places]
         raw = torch.from_numpy(samples.x[chosen]) if self._resident is None else self._resident[chosen]
-        return self._network.inputs(raw, noise), torch.from_numpy(samples.y[chosen]).to(self._network.hardware)
+        return self._network.feeder.inputs(raw, noise), self._network.feeder.targets(samples.y[chosen])
 
     def _encode(self, order: Order, change: Array) -> Array:
         """Under top-k, what was not sent is added to the device's next update (error feedback)."""

@@ -3,12 +3,12 @@
 import copy
 import mimetypes
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 from umbel.errors import InputError, suggest
-from umbel.inputs import overrides
+from umbel.inputs import migration, overrides
 from umbel.inputs.code import anchor, is_reference, source_file
 from umbel.inputs.fleet_file import read_fleet_rows
 from umbel.inputs.text import read_text
@@ -40,20 +40,33 @@ def label(source: Source) -> str:
 
 def load_scenario(source: Source, settings: Mapping[str, Any] | None = None, cwd: Path | None = None) -> Scenario:
     """Load a scenario and apply `settings`. Paths in a file are relative to it, and those in settings to `cwd`."""
-    cwd, where, settings = cwd or Path.cwd(), label(source), settings or {}
+    return completed(revised(read_source(source, cwd), settings or {}, cwd), label(source), settings or {})
+
+
+def read_source(source: Source, cwd: Path | None = None) -> dict[str, Any]:
+    """Return a scenario as it is written, with absolute paths."""
     if isinstance(source, Mapping):
-        data = _anchored(copy.deepcopy(dict(source)), cwd)
-    else:
-        file = _locate(str(source), cwd)
-        data = _anchored(_parse(file), file.parent)
+        return _anchored(copy.deepcopy(dict(source)), cwd or Path.cwd())
+    file = _locate(str(source), cwd or Path.cwd())
+    return _anchored(_parse(file), file.parent)
+
+
+def revised(written: dict[str, Any], settings: Mapping[str, Any], cwd: Path | None = None) -> dict[str, Any]:
+    """Return a written scenario in today's format, with `settings` applied."""
+    data = migration.upgraded(written)
     for key, value in settings.items():
         if key.partition(".")[0] in ("strategy", "allocator"):
             plugin = key.partition(".")[0]
             data.setdefault(plugin, Scenario.model_fields[plugin].default.name)
         overrides.apply(data, key, copy.deepcopy(value))
-    data = _anchored(data, cwd, bare_folders=any(key.endswith("dataset") for key in settings))
-    _inherit(data, where, settings)
-    scenario = validate(Scenario, data, where)
+    data = _anchored(data, cwd or Path.cwd(), bare_names=any(key.endswith("dataset") for key in settings))
+    migration.forget_counts(written, data, settings)
+    return data
+
+
+def completed(data: dict[str, Any], where: str, settings: Collection[str] = ()) -> Scenario:
+    """Validate a scenario, and count the devices of its fleet file."""
+    scenario = _validated(data, where, settings)
     if not scenario.devices.file:
         return scenario
     count = len(read_fleet_rows(Path(scenario.devices.file)))
@@ -62,7 +75,12 @@ def load_scenario(source: Source, settings: Mapping[str, Any] | None = None, cwd
             f"{where}: devices.count is {scenario.devices.count}, but {scenario.devices.file} lists {count} devices. "
             "Leave devices.count out."
         )
-    return scenario.model_copy(update={"devices": scenario.devices.model_copy(update={"count": count})})
+    return scenario.with_devices(count)
+
+
+def stored_scenario(data: dict[str, Any], where: str) -> Scenario:
+    """Return the scenario of a run folder or checkpoint, whether or not the files that it names are still there."""
+    return _validated(migration.upgraded(data), where, ())
 
 
 def code_references(scenario: Scenario) -> list[str]:
@@ -96,16 +114,16 @@ def _parse(file: Path) -> dict[str, Any]:
         raise InputError(f"{file}: not valid TOML: {error}.{' Write paths with /.' if escaped else ''}") from None
 
 
-def _inherit(data: dict[str, Any], where: str, settings: Mapping[str, Any]) -> None:
+def _validated(data: dict[str, Any], where: str, settings: Collection[str]) -> Scenario:
     """Give every job the keys of `[training]` that it does not set."""
-    training = data.pop("training", {})
+    data, training = {key: value for key, value in data.items() if key != "training"}, data.get("training", {})
     validate(Training, training, where, ("training",))
-    if not isinstance(data.get("jobs"), list) or not all(isinstance(job, dict) for job in data["jobs"]):
-        return
-    for key in settings:
-        if key.startswith("training.") and all(key.split(".")[1] in job for job in data["jobs"]):
-            raise InputError(f"{where}: {key} would change nothing, since every job sets its own. Use jobs.JOB.KEY.")
-    data["jobs"] = [training | job for job in data["jobs"]]
+    if isinstance(data.get("jobs"), list) and all(isinstance(job, dict) for job in data["jobs"]):
+        for key in settings:
+            if key.startswith("training.") and all(key.split(".")[1] in job for job in data["jobs"]):
+                raise InputError(f"{where}: {key} has no effect, since every job sets its own. Use jobs.JOB.KEY.")
+        data["jobs"] = [training | job for job in data["jobs"]]
+    return validate(Scenario, data, where)
 
 
 def _holds_images(folder: Path) -> bool:
@@ -113,7 +131,7 @@ def _holds_images(folder: Path) -> bool:
     return any((mimetypes.guess_type(file.name)[0] or "").startswith("image/") for file in inside)
 
 
-def _anchored(data: dict[str, Any], folder: Path, bare_folders: bool = True) -> dict[str, Any]:
+def _anchored(data: dict[str, Any], folder: Path, bare_names: bool = True) -> dict[str, Any]:
     """Make every path absolute. Values of the wrong type are left for validation to report."""
 
     def path(text: str) -> str:
@@ -126,7 +144,8 @@ def _anchored(data: dict[str, Any], folder: Path, bare_folders: bool = True) -> 
         if is_reference(text):
             return code(text)
         is_path = text.lower().endswith((".npz", ".csv", ".tsv")) or "/" in text or "\\" in text
-        return path(text) if is_path or (bare_folders and _holds_images(folder / text)) else text
+        is_beside = bare_names and (_holds_images(folder / text) or ("." in text and (folder / text).is_file()))
+        return path(text) if is_path or is_beside else text
 
     def revise(table: Any, key: Any, change: Any) -> None:
         if isinstance(table, dict) and isinstance(table.get(key), str) and "\0" not in table[key]:

@@ -11,9 +11,13 @@ from pydantic import BaseModel
 
 from umbel.arrays import Array
 from umbel.errors import InputError
+from umbel.inputs.code import is_reference
+from umbel.jobs import layouts
 from umbel.scenario import Job
 
 MAX_CLASSES = 100_000
+UNLABELLED = -100
+"""PyTorch's mark for a position that has no label."""
 _MNIST = [0.1307], [0.3081]
 _STANDARDS = {
     "mnist": _MNIST,
@@ -24,20 +28,47 @@ _STANDARDS = {
 
 
 class Spec(BaseModel, frozen=True):
-    """How a job's inputs are scaled and shaped, and how many outputs its model has."""
+    """How a job's samples reach its model, and what a trial has shown of that model. The server derives it."""
 
     shape: tuple[int, ...]
+    """Of one input. Images are C×H×W."""
     outputs: int
-    mean: list[float]
-    deviation: list[float]
+    layout: str
+    """As `umbel check` words it."""
+    channel_axis: int | None = None
+    """Of the stored inputs."""
+    mean: list[float] = [0.0]
+    deviation: list[float] = [1.0]
+    scaled: bool = True
+    """If not, the inputs are ids, and reach the model with the values that they have."""
+    dtype: str = "float32"
+    label_shape: tuple[int, ...] | None = ()
+    """Of one sample's labels. None for real targets."""
+    classes_last: bool = False
+    """Where an output's shape leaves it open, whether the classes follow the positions."""
+    probabilities: bool = False
+    """Whether a single output has been through a sigmoid."""
+    lazy: bool = False
+    """Whether the model makes tensors in its first pass."""
+    moving: tuple[str, ...] = ()
+    """Frozen parameters that change all the same."""
+    frozen_magnitude: float | None = None
+    """The sum of the other frozen parameters' magnitudes, by which a host knows that it has built the same."""
+
+    def but(self, **changes: object) -> Self:
+        return self.model_copy(update=changes)
 
 
 @dataclass(frozen=True)
 class Samples:
-    """Images are N×H×W×C. Class labels are a vector of int64, and other targets a matrix of float32."""
+    """Images are N×H×W×C. One label per sample is a vector of int64, and any other targets a matrix of float32."""
 
     x: Array
     y: Array
+    label_shape: tuple[int, ...] | None
+    """Of one sample's labels. None for real targets."""
+    given: tuple[Array, Array]
+    """The two arrays as the source has them."""
 
     @classmethod
     def of(cls, source: Mapping[str, Array], split: str, job: Job) -> Self:
@@ -52,7 +83,9 @@ class Samples:
                 raise InputError(f"{key} holds {array.dtype}, not numbers. Number the classes from 0.")
             if array.dtype.kind == "f" and not np.isfinite(array).all():
                 raise InputError(f"{key} holds NaN or infinity")
-        return cls(_inputs(x), _targets(y, f"y_{split}", job))
+        label_shape, rows = _label_shape(y, f"y_{split}", job), y.reshape(len(y), -1)
+        targets = rows[:, 0].astype(np.int64) if label_shape == () else rows.astype(np.float32)
+        return cls(x=layouts.stored(x, job.layout), y=targets, label_shape=label_shape, given=(x, y))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -61,7 +94,7 @@ class Samples:
 
     @property
     def outputs(self) -> int:
-        return max(int(self.y.max()) + 1, 2) if self.y.ndim == 1 else self.y.shape[1]
+        return self.y.shape[1] if self.label_shape is None else max(int(self.y.max()) + 1, 2)
 
     @cached_property
     def digest(self) -> str:
@@ -70,33 +103,61 @@ class Samples:
             digest.update(np.ascontiguousarray(array).data)
         return digest.hexdigest()
 
+    def as_given(self, rows: Array | slice) -> tuple[Array, Array]:
+        """Return inputs and targets from which `of` makes these rows again."""
+        return self.given[0][rows], (self.given[1] if self.label_shape else self.y)[rows]
+
     def spec(self, job: Job, outputs: int) -> Spec:
         """Return the spec. A data set without published constants takes those of these, the server's, samples."""
-        channels = self.x.shape[-1] if self.x.ndim in (2, 4) else 1
-        mean, deviation = _STANDARDS.get(job.dataset or "", ([], []))
+        if job.layout == "ids" or not (job.standardise or self.x.dtype == np.uint8 or self.x.dtype.kind == "f"):
+            return self.ids_spec(outputs)
+        if self.x.ndim == 2 and job.layout.startswith("channels"):
+            raise InputError(f"layout has no effect, since inputs of shape {self.shape} have no axis of channels")
+        some = self.x[:: max(1, self.x.size // 10**7)] / (255 if self.x.dtype == np.uint8 else 1)
+        axis = layouts.channel_axis(some, job.layout, job.model != "mlp" and not is_reference(job.model))
+        spec = self._spec(outputs, self._described(axis))
         if not job.standardise:
-            mean, deviation = [0.0], [1.0]
-        elif len(mean) != channels or self.x.dtype != np.uint8:
-            some = self.x[:: max(1, self.x.size // 10**7)].reshape(-1, channels) / (
-                255 if self.x.dtype == np.uint8 else 1
-            )
+            return spec.but(layout=f"{spec.layout}, not standardised")
+        some = some.reshape(-1, 1) if axis is None else np.moveaxis(some, axis, -1).reshape(-1, some.shape[axis])
+        mean, deviation = _STANDARDS.get(job.dataset or "", ([], []))
+        if len(mean) != some.shape[1] or self.x.dtype != np.uint8:
             spread = some.std(axis=0, dtype=float)
             mean, deviation = some.mean(axis=0, dtype=float).tolist(), np.where(spread > 1e-12, spread, 1).tolist()
-        return Spec(shape=self.shape, outputs=max(outputs, self.outputs), mean=mean, deviation=deviation)
+        return spec.but(channel_axis=axis, mean=mean, deviation=deviation)
+
+    def ids_spec(self, outputs: int) -> Spec:
+        shape = self.given[0].shape[1:] if self.given[0].ndim == 3 else self.shape
+        return self._spec(outputs, "ids, not scaled").but(scaled=False, shape=shape)
+
+    def _spec(self, outputs: int, layout: str) -> Spec:
+        return Spec(shape=self.shape, outputs=max(outputs, self.outputs), layout=layout, label_shape=self.label_shape)
+
+    def _described(self, axis: int | None) -> str:
+        if self.x.ndim == 2:
+            return "features"
+        if self.x.ndim == 4 and self.given[0].ndim == 3:
+            return "grey images (N×H×W)"
+        if self.x.ndim == 4:
+            return "channels-last (N×H×W×C)" if self.x is self.given[0] else "channels-first (N×C×H×W)"
+        steps = "T" if self.x.ndim == 3 else "…"
+        kinds = {None: "one channel", 1: f"channels-first (N×C×{steps})"}
+        return kinds.get(axis, f"channels-last (N×{steps}×C)")
 
 
-def _inputs(x: Array) -> Array:
-    if x.ndim == 1 or (x.ndim == 3 and x.dtype == np.uint8):
-        return x[..., None]
-    return x.transpose(0, 2, 3, 1) if x.ndim == 4 and x.shape[1] < x.shape[3] and x.shape[3] > 4 else x
-
-
-def _targets(y: Array, key: str, job: Job) -> Array:
-    y = y.reshape(len(y), -1)
-    if job.loss == "mse" or (job.loss != "cross-entropy" and (y.dtype.kind == "f" or y.shape[1] > 1)):
+def _label_shape(y: Array, key: str, job: Job) -> tuple[int, ...] | None:
+    """Return the shape of one sample's labels, or None if the targets are real."""
+    own_loss, several = job.loss not in ("cross-entropy", "mse"), y[0].size > 1
+    if job.loss == "mse" or (own_loss and (y.dtype.kind == "f" or (several and np.abs(y).max() >= MAX_CLASSES))):
         if job.metric == "accuracy":
             raise InputError(f'{key} holds real targets, which have no accuracy. Set metric = "loss" and target_below.')
-        return y.astype(np.float32)
-    if y.shape[1] > 1 or y.min() < 0 or y.max() >= MAX_CLASSES or (y % 1).any():
-        raise InputError(f'{key} must hold one class number from 0 per sample. For real targets, set loss = "mse".')
-    return y[:, 0].astype(np.int64)
+        return None
+    if own_loss and several:
+        return y.shape[1:]
+    labels = y[y != UNLABELLED] if several and y.dtype.kind in "if" else y
+    one_hot = several and y.ndim == 2 and y.dtype.kind == "f" and y.min() == 0 and (y.sum(axis=1) == 1).all()
+    if one_hot or labels.min(initial=0) < 0 or labels.max(initial=0) >= MAX_CLASSES or (labels % 1).any():
+        raise InputError(
+            f"{key} must hold one class number from 0 per sample, or per position with {UNLABELLED} for none. "
+            'For real targets, set loss = "mse".'
+        )
+    return tuple(side for side in y.shape[1:] if side > 1)

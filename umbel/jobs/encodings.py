@@ -9,6 +9,17 @@ from umbel.arrays import Array
 from umbel.scenario import Upload
 
 INT8_BLOCK = 512
+LARGEST_BASELINE = 1e6
+
+
+def baseline(statistics: Array) -> Array:
+    """Return what a change of float buffers is counted from: 0 for infinity, or a value that would swallow it."""
+    return np.where(np.abs(statistics) < LARGEST_BASELINE, statistics, np.float32(0))
+
+
+def is_sound(new: Array, old: Array) -> bool:
+    """Tell whether float buffers, or their changes, are finite wherever the old ones were."""
+    return bool((np.isfinite(new) | ~np.isfinite(old)).all())
 
 
 @dataclass(frozen=True)

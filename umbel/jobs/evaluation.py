@@ -2,46 +2,112 @@
 
 import math
 from concurrent.futures import Executor
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from umbel.arrays import Array
-from umbel.errors import InputError, suggest
-from umbel.inputs.code import find, is_reference
+from umbel.arrays import Array, stream
 from umbel.jobs.data import Samples
 from umbel.jobs.network import Network
+from umbel.jobs.outputs import LOSSES, NoPredictionsError, hits, joined, labelled, predictions
+from umbel.jobs.paths import Mode, Path
 
 BATCH_VALUES = 400_000
 """Batches have a fixed size, so the result does not depend on how many threads share them."""
+BATCH_SCORES = 2**24
 LARGE_PARAMETERS = 10**7
 
+Scores = tuple[float | None, float, float]
+"""The accuracy (None without labels), the loss, and the job's own metric."""
 
-def evaluate(network: Network, samples: Samples, which: Array, pool: Executor) -> tuple[float | None, float, float]:
-    """Return the accuracy (None for real targets), the loss, and the job's own metric."""
-    metric = network.job.metric
-    network.model.eval()
-    if metric not in ("accuracy", "loss") and not is_reference(metric):
-        raise InputError(f"metric: {metric!r} is not known. {suggest(metric, ['accuracy', 'loss'])}")
 
-    def forward(batch: Array) -> Tensor:
-        return network.outputs(network.inputs(torch.from_numpy(samples.x[batch])))
+class _Batch(NamedTuple):
+    outputs: Any
+    """None unless something needs those of all batches."""
+    loss: float
+    weight: int
+    hits: tuple[int, int]
 
-    size = _batch_size(network)
+
+class _SharedError(Exception):
+    """The batches drew random numbers or wrote to the model, so their order matters."""
+
+
+def evaluate(network: Network, state: Array, samples: Samples, which: Array, pool: Executor | None) -> Scores:
+    """Test the weights in `state`. Threads share the batches only of a model that can keep nothing between them."""
+    size, seed = _batch_size(network), int(stream(network.seed, "test", network.job.name).integers(2**63))
     parts = [which[start : start + size] for start in range(0, len(which), size)]
-    outputs = torch.cat(list((map if network.flat.is_cuda else pool.map)(forward, parts))).cpu()
-    targets = torch.from_numpy(samples.y[which])
-    loss, accuracy = network.loss(outputs, targets).double().mean().item(), None
-    if targets.ndim == 1:
-        scores = outputs.reshape(len(targets), -1)
-        chosen = scores.argmax(dim=1) if scores.shape[1] > 1 else scores[:, 0] > 0
-        accuracy = int((chosen == targets).sum()) / len(targets)
-    value = {"accuracy": accuracy, "loss": loss}[metric] if not is_reference(metric) else find(metric)(outputs, targets)
+
+    def test(pool: Executor | None) -> Scores:
+        return network.do(
+            lambda path: _test(network, path, samples, parts, pool), state, seed, Mode.TEST, set(map(len, parts))
+        )
+
+    if pool and network.model_only_computes and network.loss_only_computes and network.hardware.type == "cpu":
+        with suppress(_SharedError):
+            return test(pool)
+    return test(None)
+
+
+def _test(network: Network, path: Path, samples: Samples, parts: list[Array], pool: Executor | None) -> Scores:
+    job, feeder = network.job, network.feeder
+
+    def judge(part: Array) -> _Batch:
+        outputs = path.outputs(feeder.inputs(torch.from_numpy(samples.x[part])))
+        return _judge(network, outputs, feeder.targets(samples.y[part]))
+
+    if pool:
+        traces = _traces(network, path)
+        batches = [judge(parts[0])]
+        if _traces(network, path) == traces:
+            batches += pool.map(judge, parts[1:])
+        if _traces(network, path) != traces:
+            raise _SharedError
+    else:
+        batches = list(map(judge, parts))
+    right, counted = map(sum, zip(*(batch.hits for batch in batches), strict=True))
+    accuracy = right / counted if counted else None
+    loss = sum(batch.loss * batch.weight for batch in batches) / max(sum(batch.weight for batch in batches), 1)
+    value = accuracy
+    if batches[0].outputs is not None:
+        outputs = joined([batch.outputs for batch in batches], list(map(len, parts)))
+        targets = torch.cat([feeder.targets(samples.y[part]) for part in parts]).cpu()
+        loss = loss if batches[0].weight else network.loss(outputs, targets).double().mean().item()
+        value = network.metric(outputs, targets) if network.metric else value
+    value = loss if job.metric == "loss" else value
     return accuracy, loss, math.nan if value is None else float(value)
 
 
+@torch.no_grad()
+def _judge(network: Network, outputs: Any, y: Tensor) -> _Batch:
+    """The loss takes the whole test set at once where it can, since a user's need not be a mean over samples."""
+    job, spec, counts = network.job, network.spec, (0, 0)
+    if spec.label_shape is not None:
+        with suppress(*([] if job.metric == "accuracy" else [NoPredictionsError])):
+            counts = hits(outputs, y, spec)
+    if job.loss in LOSSES:
+        scores = predictions(outputs, y, spec)
+        losses = LOSSES[job.loss](scores.float(), y, spec.but(classes_last=False) if spec.classes_last else spec)
+    elif network.loss_only_computes and isinstance(outputs, Tensor) and not spec.label_shape and y.is_cpu:
+        return _Batch(outputs=outputs, loss=0.0, weight=0, hits=counts)
+    else:
+        losses = network.loss(outputs, y)
+    weight = labelled(y) if spec.label_shape and job.loss in LOSSES else len(y)
+    return _Batch(outputs if network.metric else None, losses.double().mean().item(), weight, counts)
+
+
+def _traces(network: Network, path: Path) -> list[Any]:
+    """Return what changes when a random number is drawn, or one of the model's tensors is written."""
+    return [torch.get_rng_state().numpy().tobytes(), *(() if path.bypasses_model else network.versions())]
+
+
 def _batch_size(network: Network) -> int:
-    size = min(max(BATCH_VALUES // network.input_values, 8), 500)
-    if network.compiled and size > 32:  # Its loops are fastest on whole vectors. Deep models need the memory.
-        return 32 if network.layout.parameters > LARGE_PARAMETERS else size - size % 32
-    return size * (8 if network.flat.is_cuda else 1)
+    spec, written = network.spec, network.shortcuts.written
+    size = min(max(BATCH_VALUES // network.feeder.input_values, 8), 500)
+    size = min(size, max(BATCH_SCORES // (math.prod(spec.label_shape or ()) * spec.outputs), 1))
+    if (network.shortcuts.chain or (written and written.take_over)) and size > 32:
+        # The compiled loops are fastest on whole vectors. Deep models need the memory.
+        return 32 if network.weights.layout.parameters > LARGE_PARAMETERS else size - size % 32
+    return size * (8 if network.hardware.type == "cuda" else 1)

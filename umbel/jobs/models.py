@@ -4,7 +4,6 @@ import inspect
 import math
 from collections.abc import Callable
 
-import torch
 from torch import nn
 
 from umbel.errors import InputError, suggest
@@ -98,19 +97,10 @@ def _torchvision(name: str) -> Callable[[Shape, int], nn.Module]:
         raise InputError(f"{name!r} is not known. {suggest(name, [*BUILT_IN, *known])}")
 
     def build(shape: Shape, outputs: int) -> nn.Module:
-        model = models.get_model(bare, weights=None, num_classes=outputs)
+        size = {"image_size": shape[1]} if bare.startswith("vit_") else {}
+        model = models.get_model(bare, weights=None, num_classes=outputs, **size)
         if shape[0] == 1:
             model.register_forward_pre_hook(lambda _, inputs: inputs[0].repeat_interleave(3, dim=1))
         return model
 
     return build
-
-
-def training_cycles(model: nn.Module, one_input: torch.Tensor) -> float:
-    """Return three times the operations of a forward pass (the backward pass costs two), at one cycle each."""
-    from torch.utils.flop_counter import FlopCounterMode
-
-    with FlopCounterMode(display=False) as counter:
-        model.eval()(one_input)
-    # Layers that the counter does not know, such as recurrent ones, use each weight at least once.
-    return 3.0 * (counter.get_total_flops() or 2 * sum(parameter.numel() for parameter in model.parameters()))

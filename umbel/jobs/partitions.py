@@ -15,7 +15,7 @@ REDRAWS = 200
 def partition(rule: Partition, y: Array, devices: int, rng: np.random.Generator) -> Array:
     """Return the device of each sample. A sample has one device, so none can go to two."""
     if rule.kind in ("dirichlet", "labels", "label-noise") and y.ndim > 1:
-        raise InputError(f"partition: {rule.kind} needs class labels, but this job has real targets")
+        raise InputError(f"partition: {rule.kind} needs one class label per sample, which this job lacks")
     if rule.kind == "quantity":
         counts = _redrawn(lambda: _cut(rng.dirichlet(np.full(devices, rule.beta)), len(y))[None], len(y))
         return rng.permutation(np.repeat(np.arange(devices), counts[0]))

@@ -3,25 +3,27 @@
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from umbel.arrays import Array
-from umbel.jobs.augment import AUGMENTATIONS
-from umbel.jobs.network import Network, named_function
+from umbel.jobs.feeding import arranged
+from umbel.jobs.network import Network
+from umbel.jobs.paths import Mode, Path
 from umbel.scenario import Job
 
 SLAB_VALUES = 400_000
 """Inputs are scaled in slabs of about this many values, which stay in the processor's cache."""
-PROBE_BATCH = 512
+PROBE_BATCH = 32
+"""Or the job's own if that is smaller, so that a probe needs no more memory than training."""
+CHAIN_PROBE_BATCH = 512
+_SINGLE = torch.float32
 
 Fetch = Callable[[Array], tuple[Tensor, Tensor]]
 """From places within a device's samples to their inputs and targets."""
-Update = Callable[[list[Tensor], list[Tensor]], Any]
-"""Takes the parameters and their gradients."""
 
 
 class Losses(NamedTuple):
@@ -47,85 +49,87 @@ def batches(held: int, samples: int, batch_size: int, rng: np.random.Generator) 
     return [run[start : start + size] for run in runs for start in range(0, len(run), size)]
 
 
-class Trainer:
-    """One per job and process, reused by every task."""
+def train(
+    network: Network, state: Array, fetch: Fetch, held: int, samples: int, rate: float, rng: np.random.Generator
+) -> tuple[Losses, Array]:
+    """Train from `state` on `samples` of the device's `held` samples. Return the losses and the change of state."""
+    job, seed = network.job, int(rng.integers(2**63))
+    plan = batches(held, samples, held if job.batch_size == "full" else job.batch_size, rng)
+    drawn = rng.bit_generator.state
 
-    def __init__(self, network: Network) -> None:
-        self.network, job = network, network.job
-        self._augmentations = [named_function(name, AUGMENTATIONS, "augment") for name in job.augment]
-        self._norms = [m for m in network.model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
-        self._plain = job.optimiser.kind == "sgd" and not (job.optimiser.momentum or job.optimiser.weight_decay)
-        self._mu = job.aggregator.mu if job.aggregator.kind == "fedprox" else 0.0
-        self._start: list[Tensor] = []
+    def work(path: Path) -> tuple[Losses, Array]:
+        rng.bit_generator.state, step, losses = drawn, _stepper(job, path.parameters, rate), []
+        for x, y in _feed(network, path, fetch, plan):
+            losses.append(path.differentiate(x, y, rng))
+            step()
+        return _summarise(losses, math.ceil(held / len(plan[0]))), network.weights.state(less=state)
 
-    def train(self, fetch: Fetch, held: int, samples: int, rate: float, rng: np.random.Generator) -> Losses:
-        """Train the loaded model on `samples` of the device's `held` samples."""
-        network, job = self.network, self.network.job
-        network.model.train()
-        if self._mu:
-            self._start = [weight.clone() for weight in network.weights]
-        update = self._optimiser(rate)
-        plan = batches(held, samples, held if job.batch_size == "full" else job.batch_size, rng)
-        losses = [self._step(update, x, y, rng) for x, y in self._feed(fetch, plan)]
-        return _summarise(losses, math.ceil(held / len(plan[0])))
+    return network.do(work, state, seed, Mode.TRAIN, set(map(len, plan)))
 
-    def probe(self, fetch: Fetch, held: int) -> tuple[float, float]:
-        """Return the norm of the mean gradient, and the mean loss, with dropout off."""
-        network = self.network
-        network.model.eval()
-        total, loss = torch.zeros_like(network.flat), 0.0
-        with torch.backends.cudnn.flags(enabled=False):  # cuDNN refuses a recurrent layer's gradient outside training.
-            for start in range(0, held, PROBE_BATCH):
-                x, y = fetch(np.arange(start, min(start + PROBE_BATCH, held)))
-                losses, gradients = network.differentiate(x, y, None, len(y) / held)
-                total += torch.cat([gradient.reshape(-1) for gradient in gradients])
-                loss += (losses.mean() * (len(y) / held)).item()
-        return total.norm().item(), loss
 
-    def _feed(self, fetch: Fetch, plan: list[Array]) -> Iterator[tuple[Tensor, Tensor]]:
-        values = self.network.input_values * len(plan[0])
-        per_slab = max(1, SLAB_VALUES * (50 if self.network.flat.is_cuda else 1) // values)
-        for first in range(0, len(plan), per_slab):
-            slab = plan[first : first + per_slab]
-            sizes, (inputs, targets) = list(map(len, slab)), fetch(np.concatenate(slab))
-            for x, y in zip(inputs.split(sizes), targets.split(sizes), strict=True):
-                for augment in self._augmentations:
-                    x = self.network.arranged(augment(x))
-                yield x, y
+def probe(network: Network, state: Array, fetch: Fetch, held: int, rng: np.random.Generator) -> tuple[float, float]:
+    """Return the norm of the mean gradient, and the mean loss, with dropout off."""
+    size = PROBE_BATCH if network.job.batch_size == "full" else min(network.job.batch_size, PROBE_BATCH)
+    size = CHAIN_PROBE_BATCH if network.shortcuts.chain else size
+    plan = [np.arange(start, min(start + size, held)) for start in range(0, held, size)]
 
-    def _optimiser(self, rate: float) -> Update:
-        if self._plain:
-            return partial(torch._foreach_add_, alpha=-rate)
-        settings = self.network.job.optimiser
-        kind = {
-            "sgd": partial(torch.optim.SGD, momentum=settings.momentum),
-            "adam": torch.optim.Adam,
-            "adamw": torch.optim.AdamW,
-        }
-        optimiser = kind[settings.kind](self.network.weights, rate, weight_decay=settings.weight_decay, foreach=True)  # type: ignore[operator]
+    def work(path: Path) -> tuple[float, float]:
+        totals: dict[Tensor, Tensor] = {}
+        loss = 0.0
+        for x, y in map(fetch, plan):
+            loss += (path.differentiate(x, y, None, len(y) / held).float().mean() * (len(y) / held)).item()
+            for parameter in (parameter for parameter in path.parameters if parameter.grad is not None):
+                if parameter not in totals:
+                    totals[parameter] = torch.zeros_like(parameter, dtype=torch.promote_types(parameter.dtype, _SINGLE))
+                totals[parameter].add_(parameter.grad)  # type: ignore[arg-type]
+        return math.hypot(*(total.norm().item() for total in totals.values())), loss
 
-        def update(parameters: list[Tensor], gradients: list[Tensor]) -> None:
-            for parameter, gradient in zip(parameters, gradients, strict=True):
-                parameter.grad = gradient
+    with torch.backends.cudnn.flags(enabled=False):  # cuDNN refuses a recurrent layer's gradient outside training.
+        return network.do(work, state, int(rng.integers(2**63)), Mode.PROBE, set(map(len, plan)))
+
+
+def _feed(network: Network, path: Path, fetch: Fetch, plan: list[Array]) -> Iterator[tuple[Tensor, Tensor]]:
+    values = network.feeder.input_values * len(plan[0])
+    per_slab = max(1, SLAB_VALUES * (50 if network.hardware.type == "cuda" else 1) // values)
+    for first in range(0, len(plan), per_slab):
+        slab = plan[first : first + per_slab]
+        sizes, (inputs, targets) = list(map(len, slab)), fetch(np.concatenate(slab))
+        for x, y in zip(inputs.split(sizes), targets.split(sizes), strict=True):
+            for augment in network.augmentations:
+                x = augment(arranged(x, path.channels_last))
+            yield x, y
+
+
+def _stepper(job: Job, parameters: list[Tensor], rate: float) -> Callable[[], None]:
+    """Return one step of the job's optimiser. As in PyTorch, it leaves a parameter that has no gradient alone."""
+    settings, mu = job.optimiser, job.aggregator.mu if job.aggregator.kind == "fedprox" else 0.0
+    starts = {p: p.detach().clone() for p in parameters if mu and (p.requires_grad or len(parameters) == 1)}
+    optimiser = None
+    if settings.kind != "sgd" or settings.momentum or settings.weight_decay:
+        kinds = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
+        kind = kinds.get(settings.kind) or partial(torch.optim.SGD, momentum=settings.momentum)
+        optimiser = kind(parameters, rate, weight_decay=settings.weight_decay, foreach=True)
+
+    @torch.no_grad()
+    def step() -> None:
+        for parameter in parameters if optimiser or mu else ():
+            gradient = parameter.grad
+            if gradient is not None and gradient.is_sparse:
+                gradient = parameter.grad = gradient.to_dense()
+            if parameter in starts and (gradient is not None or not torch.equal(parameter, starts[parameter])):
+                drift = parameter - starts[parameter]  # FedProx adds (μ/2)·‖w − w₀‖² to the loss.
+                parameter.grad = mu * drift if gradient is None else gradient.add(drift, alpha=mu)
+        if optimiser:
             optimiser.step()
-            optimiser.zero_grad()
+        elif used := [parameter for parameter in parameters if parameter.grad is not None]:
+            torch._foreach_add_(used, [parameter.grad for parameter in used], alpha=-rate)  # type: ignore[misc]
 
-        return update
-
-    def _step(self, update: Update, x: Tensor, y: Tensor, rng: np.random.Generator) -> Tensor:
-        if self._norms and self._norms[0].training != (len(y) > 1):  # One sample has no batch statistics.
-            for norm in self._norms:
-                norm.train(len(y) > 1)
-        weights, (losses, gradients) = self.network.weights, self.network.differentiate(x, y, rng)
-        if self._mu:  # FedProx adds (μ/2)·‖w − w₀‖² to the loss.
-            gradients = list(torch._foreach_add(gradients, torch._foreach_sub(weights, self._start), alpha=self._mu))
-        update(weights, gradients)
-        return losses
+    return step
 
 
 def _summarise(losses: list[Tensor], first_pass: int) -> Losses:
     sizes = np.array([batch.numel() for batch in losses])
-    values = torch.cat([batch.reshape(-1) for batch in losses]).cpu().numpy().astype(float)
+    values = torch.cat([batch.reshape(-1) for batch in losses]).cpu().double().numpy()
     starts, quarter = np.cumsum(sizes) - sizes, max(1, len(sizes) // 4)
     with np.errstate(all="ignore"):
         sums, squares = np.add.reduceat(values, starts), (np.add.reduceat(values**2, starts) / sizes)[:first_pass]

@@ -103,7 +103,11 @@ class RunFolder:
         return {name: os.fstat(ledger.fileno()).st_size for name, ledger in self._ledgers.items()}
 
     def write_scenario(self, scenario: Scenario) -> None:
-        write(self.path / "scenario.toml", tomli_w.dumps(scenario.plain()))
+        """Write what the user asked for. What umbel derived from it belongs in the summary."""
+        plain = scenario.plain()
+        if scenario.devices.file:
+            del plain["devices"]["count"]
+        write(self.path / "scenario.toml", tomli_w.dumps(plain))
 
     def write_fleet(self, fleet: Fleet) -> None:
         columns = [[value if math.isfinite(value) else None for value in getattr(fleet, c).tolist()] for c in COLUMNS]

@@ -3,6 +3,7 @@
 import csv
 import json
 import tomllib
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +13,7 @@ import numpy as np
 
 from umbel.arrays import Array
 from umbel.errors import InputError
-from umbel.inputs.validation import validate
+from umbel.inputs.scenario_file import stored_scenario
 from umbel.results.folder import FORMAT
 from umbel.scenario import Scenario
 
@@ -62,7 +63,12 @@ class Result:
 
     @cached_property
     def scenario(self) -> Scenario:
-        return stored_scenario(self.path)
+        file = self.path / "scenario.toml"
+        try:
+            scenario = stored_scenario(tomllib.loads(file.read_text(encoding="utf-8")), str(file))
+        except (OSError, ValueError) as error:
+            raise InputError(f"{file} cannot be read: {error}") from None
+        return scenario.with_devices(len(next(iter(self.jobs.values()))["samples"]))
 
     @cached_property
     def rounds(self) -> Table:
@@ -77,15 +83,6 @@ class Result:
         return read_table(self.path / "fleet.csv")
 
 
-def stored_scenario(path: Path) -> Scenario:
-    """Return a run's scenario, whether or not the files that it names are still there."""
-    file = path / "scenario.toml"
-    try:
-        return validate(Scenario, tomllib.loads(file.read_text(encoding="utf-8")), str(file))
-    except (OSError, ValueError) as error:
-        raise InputError(f"{file} cannot be read: {error}") from None
-
-
 def load(path: str | Path) -> Result:
     """Open a run folder."""
     file = Path(path) / "summary.json"
@@ -98,3 +95,9 @@ def load(path: str | Path) -> Result:
     if not isinstance(summary, dict) or summary.get("format") != FORMAT:
         raise InputError(f"{file} is not in format {FORMAT}, the one that this umbel reads")
     return Result(Path(path), summary)
+
+
+def is_finished(path: Path) -> bool:
+    with suppress(InputError):
+        return load(path).summary["status"] == "finished"
+    return False

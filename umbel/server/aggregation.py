@@ -3,18 +3,8 @@
 import numpy as np
 
 from umbel.arrays import Array
-from umbel.jobs.encodings import Layout
-from umbel.scenario import Aggregator
-
-_DEFAULTS = {"fedavgm": (1.0, 0.7), "fedadam": (0.01, 0.9)}
-
-
-def completed(rule: Aggregator) -> Aggregator:
-    """Return the rule with its defaults filled in."""
-    if rule.kind not in _DEFAULTS:
-        return rule
-    defaults = zip(("server_learning_rate", "momentum"), _DEFAULTS[rule.kind], strict=True)
-    return rule.model_copy(update={key: value for key, value in defaults if getattr(rule, key) is None})
+from umbel.jobs.encodings import Layout, baseline, is_sound
+from umbel.scenario import SERVER_DEFAULTS, Aggregator
 
 
 class Aggregation:
@@ -25,7 +15,7 @@ class Aggregation:
     """
 
     def __init__(self, rule: Aggregator, layout: Layout) -> None:
-        self._rule, self._layout = completed(rule), layout
+        self._rule, self._layout = rule.completed(), layout
         self.moments: list[Array] = []
         self.steps = 0
         self._sums: list[Array] = []
@@ -55,9 +45,10 @@ class Aggregation:
         with np.errstate(all="ignore"):
             change, moments = self._step(self._robust(kept) if kept else means[2])
             integers += np.rint(means[0]).astype(np.int64)
-            statistics += means[1]
+            statistics[:] = baseline(statistics) + means[1]
             parameters += change
-        if not all(np.isfinite(part).all() for part in (statistics, parameters, *moments)):
+        finite = all(np.isfinite(part).all() for part in (parameters, *moments))
+        if not (finite and is_sound(statistics, self._layout.buffers(state)[1])):
             return None
         self.moments, self.steps = moments, self.steps + 1
         return new
@@ -70,7 +61,7 @@ class Aggregation:
     def _step(self, mean: Array) -> tuple[Array, list[Array]]:
         """FedAvgM (Hsu et al., 2019): m ← β·m + Δ. FedAdam (Reddi et al., 2021): η·m / (√v + τ), bias corrected."""
         rule = self._rule
-        if rule.server_learning_rate is None or rule.momentum is None:
+        if rule.kind not in SERVER_DEFAULTS or rule.server_learning_rate is None or rule.momentum is None:
             return mean, []
         first, second = [*self.moments, np.zeros_like(mean), np.zeros_like(mean)][:2]
         if rule.kind == "fedavgm":

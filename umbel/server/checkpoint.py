@@ -1,8 +1,9 @@
 """The checkpoint: one safetensors file, replaced atomically, with all but the arrays as JSON in its header."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,12 +13,15 @@ from umbel.arrays import Array
 from umbel.errors import InputError
 from umbel.files import write
 from umbel.inputs.differences import differences
+from umbel.inputs.migration import is_older
+from umbel.inputs.scenario_file import stored_scenario
 from umbel.scenario import Scenario
 from umbel.state import UnsavableError, freeze, restore
 
 FORMAT = 1
 FILE = Path("checkpoint", "state.safetensors")
 MAY_CHANGE = ("max_rounds", "reply_timeout_s")
+RULES = ("layout", "compiled_layers", "channels_last")
 
 
 def save(folder: Path, facts: dict[str, Any], parts: Mapping[str, Any]) -> str | None:
@@ -60,15 +64,27 @@ class Checkpoint:
             raise InputError(f"{folder} cannot be resumed: {header['unsavable']}")
         return cls(header["facts"], header["parts"], arrays)
 
-    def migrated(self, scenario: Scenario) -> Scenario:
-        """Return the scenario to go on with. A run begun in format 1 keeps that format's arithmetic."""
-        if self.facts["scenario"]["format"] > 1:
-            return scenario
-        jobs = [job.model_copy(update={"compiled_layers": False}) for job in scenario.jobs]
-        return scenario.model_copy(update={"jobs": jobs})
+    @cached_property
+    def scenario(self) -> Scenario:
+        """With all that was derived filled in."""
+        plain = self.facts["scenario"]
+        return stored_scenario(plain, str(FILE)).with_devices(plain["devices"]["count"])
 
-    def check_same(self, scenario: dict[str, Any], data: dict[str, Any]) -> None:
-        stored = Scenario.model_validate(self.facts["scenario"]).plain()
+    @cached_property
+    def inherited(self) -> dict[str, dict[str, Any]]:
+        """By job, what a run begun in an earlier format took from that format's rules, which a user's file omits."""
+        if not is_older(self.facts["scenario"]):
+            return self.facts.get("inherited", {})
+        return {job.name: job.model_dump(include={*RULES, "cycles_per_sample"}) for job in self.scenario.jobs}
+
+    def continued(self, scenario: Scenario, keys: Collection[str]) -> Scenario:
+        """Return the scenario with those inherited `keys` that it leaves at their defaults."""
+        unset = {job.name: set(keys) - job.model_dump(exclude_defaults=True).keys() for job in scenario.jobs}
+        return scenario.with_jobs(
+            {name: {key: job[key] for key in unset.get(name, ())} for name, job in self.inherited.items()}
+        )
+
+    def check_same(self, stored: dict[str, Any], scenario: dict[str, Any], data: dict[str, Any]) -> None:
         changes = [c for c in differences(stored, scenario) if c[0] not in MAY_CHANGE]
         changes += differences(self.facts["data"], data, "data")
         if scenario["max_rounds"] < self.facts["scenario"]["max_rounds"]:

@@ -10,12 +10,19 @@ import torch
 from umbel.client.messages import Setup
 from umbel.inputs.fleet_file import file_digests, load_fleet, load_trace
 from umbel.machine import cores
+from umbel.scenario import Plugin, Scenario
 from umbel.server.coordinator import Coordinator
 from umbel.server.granting import Prober
 from umbel.server.learner import Learner
 from umbel.server.plugins import build_plugins, with_plugin_defaults
 from umbel.server.roster import Roster
 from umbel.server.transport import Census
+
+
+def effective(scenario: Scenario) -> Scenario:
+    """Fill in what follows from the scenario alone. Real hosts run flat out, so measured timing takes `max`."""
+    filled = scenario.with_jobs({job.name: {"aggregator": job.aggregator.completed()} for job in scenario.jobs})
+    return filled.model_copy(update={"allocator": Plugin(name="max")} if scenario.timing == "measured" else {})
 
 
 class Experiment:
@@ -28,7 +35,9 @@ class Experiment:
             ThreadPoolExecutor(count, initializer=torch.set_num_threads, initargs=(scenario.threads,))
         )
         self.learners = {job.name: Learner(setup, job, census.holdings.get(job.name), pool) for job in scenario.jobs}
-        self.scenario = scenario.model_copy(update={"jobs": [learner.job for learner in self.learners.values()]})
+        self.scenario = effective(scenario).with_jobs(
+            {name: {"cycles_per_sample": learner.cycles_per_sample} for name, learner in self.learners.items()}
+        )
         specs = {name: learner.spec for name, learner in self.learners.items()}
         digests = {name: holding.digest for name, holding in census.holdings.items()}
         self.setup = setup.model_copy(update={"scenario": self.scenario, "specs": specs, "digests": digests})

@@ -14,13 +14,15 @@ from umbel.client.shards import own_archive
 from umbel.errors import InputError, about, explain
 from umbel.files import write
 from umbel.jobs.data import Samples
-from umbel.jobs.encodings import Codec
+from umbel.jobs.encodings import Codec, is_sound
 from umbel.jobs.evaluation import evaluate
-from umbel.jobs.fitting import fit
+from umbel.jobs.fitting import count_cycles, fit
+from umbel.jobs.paths import Mode
 from umbel.jobs.sources import open_source
+from umbel.jobs.weights import shape_changes
 from umbel.results.rows import Score
 from umbel.scenario import Job
-from umbel.server.aggregation import Aggregation, completed
+from umbel.server.aggregation import Aggregation
 from umbel.server.progress import Profile
 
 SIGNATURE_ENTRIES = 1024
@@ -45,24 +47,36 @@ class Learner:
         order = stream(0, "test").permutation(len(self._test.y))
         count = job.test_samples or len(order)
         self._deciding, self._holdout = np.sort(order[:count]), np.sort(order[count : count * (1 + HOLDOUT_FACTOR)])
-        self.spec = self._test.spec(job, holding.outputs if holding else 1)
         with about(f"jobs.{job.name}.model"):
             try:
-                self.job, self._network = fit(job, self.spec, scenario, self._test)
-                self._score(self._deciding[:32])
+                self._network = fit(job, scenario, self._test, holding.outputs if holding else 1)
+                self.cycles_per_sample = job.cycles_per_sample or count_cycles(self._network, self._test)
             except InputError:
                 raise
             except Exception as error:
-                raise InputError(f"it fails on inputs of shape {self.spec.shape}:\n{explain(error)}") from error
-        self.job = self.job.model_copy(update={"aggregator": completed(job.aggregator)})
-        self.state = self._network.state()
-        self.codec = Codec(job.upload, self._network.layout)
-        self._aggregation = Aggregation(job.aggregator, self._network.layout)
+                raise InputError(f"it fails on inputs of shape {self._test.shape}:\n{explain(error)}") from error
+        self.job, self.spec, self.state = job, self._network.spec, self._network.initial
+        self.codec = Codec(job.upload, self._network.weights.layout)
+        self._aggregation = Aggregation(job.aggregator, self.codec.layout)
         self.memory_round = np.zeros(scenario.devices.count, dtype=int)
 
     @property
     def hardware(self) -> str:
-        return torch.cuda.get_device_name() if self._network.flat.is_cuda else "cpu"
+        return torch.cuda.get_device_name() if self._network.hardware.type == "cuda" else "cpu"
+
+    def derived(self) -> dict[str, Any]:
+        """Return what umbel has found out about the job. The fast paths are those of this host."""
+        fast_paths = self._network.shortcuts.names()
+        return {"cycles_per_sample": self.cycles_per_sample, "layout": self.spec.layout, "fast_paths": fast_paths}
+
+    def describe_model(self) -> dict[str, Any]:
+        return {"shapes": self._network.weights.shapes, "frozen_magnitude": self.spec.frozen_magnitude}
+
+    def differs_from(self, described: dict[str, Any]) -> str:
+        """Say how the model differs from one that `describe_model` told of."""
+        same_frozen = self._network.has_frozen(described["frozen_magnitude"])
+        changes = shape_changes(described["shapes"], self._network.weights.shapes)
+        return changes or ("" if same_frozen else "its frozen parameters have other values")
 
     def profile(self) -> Profile:
         return Profile(8 * self.codec.bytes, 8 * self.state.size, self._score(self._deciding))
@@ -78,9 +92,8 @@ class Learner:
         except ValueError:
             return "misshapen", np.empty(0)
         integers, statistics = layout.buffers(reply.payload)
-        if not all(
-            np.isfinite(part).all() for part in (parameters, statistics, [reply.loss, reply.loss_drop, reply.loss_rms])
-        ):
+        finite = all(np.isfinite(part).all() for part in (parameters, [reply.loss, reply.loss_drop, reply.loss_rms]))
+        if not (finite and is_sound(statistics, layout.buffers(self.state)[1])):
             return "non-finite", np.empty(0)
         self._aggregation.add(integers, statistics, parameters, samples)
         self.memory_round[reply.device] = reply.round
@@ -91,17 +104,16 @@ class Learner:
         if (state := self._aggregation.apply(self.state)) is None:
             return None
         self.state = state
-        self._network.load(state)
         return self._score(self._deciding)
 
     def _score(self, which: Array) -> Score:
-        return Score(*evaluate(self._network, self._test, which, self._pool))
+        return Score(*evaluate(self._network, self.state, self._test, which, self._pool))
 
     def holdout_accuracy(self) -> float | None:
         return self._score(self._holdout).accuracy if len(self._holdout) else None
 
     def save(self, file: Path) -> None:
-        tensors = {name: tensor.cpu().contiguous().clone() for name, tensor in self._network.model.state_dict().items()}
+        tensors = self._network.do(lambda _: self._network.weights.state_dict(), self.state, 0, Mode.TEST)
         write(file, safetensors.torch.save(tensors))
 
     def get_state(self) -> dict[str, Any]:
@@ -109,6 +121,10 @@ class Learner:
         return {"state": self.state, "moments": moments, "steps": steps, "memory_round": self.memory_round}
 
     def set_state(self, saved: dict[str, Any]) -> None:
+        if saved["state"].size != self.state.size:
+            raise InputError(
+                f"the run cannot resume, since the model of job {self.job.name} changed its shape: "
+                f"it had {saved['state'].size:,} bytes of weights and now has {self.state.size:,}"
+            )
         self.state, self.memory_round = saved["state"], saved["memory_round"]
         self._aggregation.moments, self._aggregation.steps = saved["moments"], saved["steps"]
-        self._network.load(self.state)

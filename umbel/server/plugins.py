@@ -1,19 +1,16 @@
 """A scenario's strategy and allocator."""
 
 from umbel.errors import InputError
-from umbel.scenario import Plugin, Scenario
+from umbel.scenario import Scenario
 from umbel.strategies import Allocator, Strategy, registry
 
 
 def with_plugin_defaults(scenario: Scenario) -> Scenario:
-    """Check the plug-ins, and fill in their parameters. Real hosts run flat out, so measured timing takes `max`."""
+    """Check the plug-ins, and fill in their parameters."""
     strategy, allocator = (registry.completed(kind, getattr(scenario, kind)) for kind in ("strategy", "allocator"))
-    if scenario.timing == "measured":
-        if registry.find_class("strategy", strategy.name).asynchronous or scenario.round_timeout_s:
-            raise InputError(
-                "timing: measured rounds are in step, and their limit is reply_timeout_s, not round_timeout_s"
-            )
-        allocator = Plugin(name="max")
+    own_clocks = registry.find_class("strategy", strategy.name).asynchronous
+    if scenario.timing == "measured" and (own_clocks or scenario.round_timeout_s):
+        raise InputError("timing: measured rounds are in step, and their limit is reply_timeout_s, not round_timeout_s")
     return scenario.model_copy(update={"strategy": strategy, "allocator": allocator})
 
 

@@ -15,15 +15,18 @@ import numpy as np
 
 from umbel.arrays import Array
 from umbel.client.messages import Order, Reply, Setup
-from umbel.errors import RunError, explain
+from umbel.errors import InputError, RunError, explain
 from umbel.jobs.training import learning_rate
 from umbel.machine import settle_memory, versions
 from umbel.results.folder import RunFolder
+from umbel.results.reading import is_finished
 from umbel.results.rows import RoundRow, TaskRow
 from umbel.server import checkpoint
 from umbel.server.air import Grant
-from umbel.server.experiment import Experiment
+from umbel.server.experiment import Experiment, effective
 from umbel.server.granting import Round
+from umbel.server.idle import idle_notes
+from umbel.server.plugins import with_plugin_defaults
 from umbel.server.transport import Transport
 
 WAVE_BYTES = 128 * 2**20
@@ -39,9 +42,11 @@ class Run:
         self._began_s, self._transport = time.monotonic(), transport
         folder = RunFolder(out, stack, resume) if out.exists() else None
         saved = checkpoint.Checkpoint.read(out) if resume else None
+        self._asked = with_plugin_defaults(setup.scenario)
         if saved:
             saved.restore("transport", transport)
-            setup = setup.model_copy(update={"scenario": saved.migrated(setup.scenario)})
+            self._asked = saved.continued(self._asked, checkpoint.RULES)
+            setup = setup.model_copy(update={"scenario": saved.continued(self._asked, ["cycles_per_sample"])})
         self._experiment = experiment = Experiment(setup, transport.census(setup), stack, transport.evaluation_threads)
         self.scenario, self.learners, self._data = experiment.scenario, experiment.learners, experiment.describe_data()
         self.coordinator = coordinator = experiment.coordinator(self._probe)
@@ -50,11 +55,10 @@ class Run:
         self._parts |= {f"job {name}": learner for name, learner in self.learners.items()}
         self._facts: dict[str, Any] = {"id": secrets.token_hex(8), "wall_s": 0.0, "barren": {}, "ledgers": {}}
         if saved:
-            saved.check_same(self.scenario.plain(), self._data)
-            self._facts = saved.facts
-            for name in list(self._parts)[1:]:
-                saved.restore(name, self._parts[name])
-        self._facts |= {"scenario": self.scenario.plain(), "data": self._data}
+            self._resume(saved)
+        models = {name: learner.describe_model() for name, learner in self.learners.items()}
+        self._facts |= {"scenario": self.scenario.plain(), "data": self._data, "models": models}
+        self._idle = idle_notes(self._asked, setup.deployed)
         self._began_s -= self._facts["wall_s"]
         self.setup = experiment.setup.model_copy(
             update={"memory_dir": out / "checkpoint" / f"devices-{self._facts['id']}"}
@@ -65,15 +69,31 @@ class Run:
         self._waiting: list[Grant] = []
         self._wave: list[Grant] = []
         self._details: dict[tuple[str, int], tuple[float, Array]] = {}
-        self._warned = False
+        self._warned = self._writing = False
         if not saved:
             self._save()
-        for draft in out.glob("**/.*.draft"):
-            draft.unlink()
-        self.folder.write_scenario(self.scenario)
-        self.folder.write_fleet(experiment.roster.fleet)
+        if not (saved and is_finished(out)):  # A finished run is left as it is, unless it gets another round.
+            self._begin_writing()
+
+    def _resume(self, saved: checkpoint.Checkpoint) -> None:
+        """A model's change is looked for first if the scenario names the same one, since the cycles follow from it."""
+        for job in saved.scenario.jobs:
+            learner, described = self.learners.get(job.name), saved.facts.get("models", {}).get(job.name)
+            if learner and described and job.model == learner.job.model and (change := learner.differs_from(described)):
+                raise InputError(f"the run cannot resume, since the model of job {job.name} changed: {change}")
+        saved.check_same(effective(saved.scenario).plain(), self.scenario.plain(), self._data)
+        self._facts = saved.facts | {"inherited": saved.inherited}
+        for name in list(self._parts)[1:]:
+            saved.restore(name, self._parts[name])
+
+    def _begin_writing(self) -> None:
         self.folder.open_ledgers(self._facts["ledgers"])
+        for draft in self.folder.path.glob("**/.*.draft"):
+            draft.unlink()
+        self.folder.write_scenario(self._asked)
+        self.folder.write_fleet(self._experiment.roster.fleet)
         self._write_summary("running")
+        self._writing = True
 
     @property
     def states(self) -> dict[str, Array]:
@@ -147,6 +167,8 @@ class Run:
         return _match(rows, self._transport.execute(self.setup, orders, self.states) if orders else [])
 
     def _close(self, round_: Round) -> None:
+        if not self._writing:
+            self._begin_writing()
         rows, names = round_.rows, dict.fromkeys(grant.row.job for grant in round_.grants)
         scores = {name: score for name in names if (score := self.learners[name].end_round())}
         self.last_rows = self.coordinator.close(round_, scores, self._details)
@@ -172,6 +194,8 @@ class Run:
 
     def finish(self, error: BaseException | None) -> None:
         """Write the models and the summary, whether the run ended or broke."""
+        if not self._writing:
+            return
         for name, learner in self.learners.items():
             learner.save(self.folder.path / "models" / f"{name}.safetensors")
         if error is None:
@@ -183,7 +207,7 @@ class Run:
         summary: dict[str, Any] = {"status": status, "error": error, **self.coordinator.summary()}
         for name, learner in self.learners.items():
             profile = self._experiment.profiles[name]
-            summary["jobs"][name] |= {
+            summary["jobs"][name] |= learner.derived() | {
                 "holdout_accuracy": learner.holdout_accuracy() if status == "finished" else None,
                 "update_bits": profile.update_bits,
                 "model_bits": profile.model_bits,
@@ -192,6 +216,7 @@ class Run:
             }
         summary |= {"engine": self._transport.engine, "hardware": next(iter(self.learners.values())).hardware}
         summary |= {"wall_s": time.monotonic() - self._began_s, "versions": versions(), "data": self._data}
+        summary["idle_settings"] = self._idle
         self.folder.write_summary(summary)
 
 

@@ -3,15 +3,23 @@
 PyTorch spends most of a small model's step on dispatch and on half-empty vectors.
 """
 
-from collections.abc import Callable
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from umbel.arrays import Array
+from umbel.jobs.feeding import arranged
 from umbel.jobs.kernels import layers, loops
-from umbel.jobs.kernels.tracing import Step
+from umbel.jobs.kernels.tracing import NotPlainError, Step, trace
+from umbel.jobs.outputs import Loss
+from umbel.jobs.paths import Mode, Path
+
+if TYPE_CHECKING:
+    from umbel.jobs.network import Network
 
 IMAGES_PER_PASS = 32
 VECTORS_PER_PASS = 64
@@ -21,12 +29,34 @@ _FIXED: dict[str, layers.Layer] = {
 }
 
 
-class Chain:
-    """`loss` gives each sample's loss or their mean, and is None for cross-entropy."""
+def compile_network(network: Network, samples: int) -> Chain | None:
+    """Return the chain of the steps that a model trains by on batches of `samples`, if they are all plain."""
+    plain = network.loss_only_computes and network.is_built_once and not network.spec.label_shape
+    if not plain or any(type(module).train is not nn.Module.train for module in network.model.modules()):
+        return None
+    if not (steps := _steps(network, Mode.TRAIN, samples)):
+        return None
+    flat = network.weights.join()
+    return Chain(network.model, flat, steps, None if network.job.loss == "cross-entropy" else network.loss)
 
-    def __init__(self, model: nn.Module, steps: list[Step], loss: Callable[[Tensor, Tensor], Tensor] | None) -> None:
+
+def _steps(network: Network, mode: Mode, samples: int) -> list[Step] | None:
+    x = arranged(network.feeder.made_up(samples), False)
+    try:
+        return network.do_by(None, lambda _: trace(network.model, x, mode.training), network.initial, 0, mode)
+    except NotPlainError:
+        return None
+
+
+class Chain(Path):
+    """The model's parameters are pieces of `flat`. `loss` is None for cross-entropy."""
+
+    bypasses_model = channels_last = True
+
+    def __init__(self, model: nn.Module, flat: Tensor, steps: list[Step], loss: Loss | None) -> None:
         values = [parameter.detach() for parameter in model.parameters()]
-        self._loss, self._sums = loss, loops.aligned_zeros(sum(value.numel() for value in values))
+        self.parameters, self._steps = [flat], steps
+        self._loss, self._sums = loss, loops.aligned_zeros(len(flat))
         self._gradient = torch.from_numpy(self._sums)
         pieces = self._gradient.split([value.numel() for value in values])
         parameters = [layers.Parameter(v.numpy(), g.view(v.shape).numpy()) for v, g in zip(values, pieces, strict=True)]
@@ -34,32 +64,30 @@ class Chain:
         self._first = next(place for place, layer in enumerate(self._layers) if getattr(layer, "first", False))
         self._images = self._layers[0] is layers.samples_last
 
+    def matches(self, network: Network, mode: Mode, samples: int) -> bool:
+        return _steps(network, mode, samples) == self._steps
+
     @np.errstate(all="ignore")
-    def __call__(self, x: Tensor) -> Tensor:
-        """Return the outputs, with dropout off."""
+    def outputs(self, x: Tensor) -> Tensor:
+        """Dropout is off. Several threads may call this at once."""
         return torch.from_numpy(self._forward(self._parts(x, whole=True)[0], None)[0])
 
     @np.errstate(all="ignore")
-    def differentiate(self, x: Tensor, y: Tensor, draws: layers.Draws, share: float) -> tuple[Tensor, list[Tensor]]:
-        """Return the losses, and the gradient of `share` × their mean as one piece, which the next call overwrites."""
+    def differentiate(self, x: Tensor, y: Tensor, draws: layers.Draws, share: float = 1.0) -> Tensor:
         self._sums.fill(0)
+        self.parameters[0].grad = self._gradient
         labels, losses, done = y.numpy(), [], 0
         for part in self._parts(x, whole=bool(self._loss)):  # A user's loss may tie a batch's samples together.
             outputs, backwards = self._forward(part, draws)
             if self._loss:
-                scores = torch.from_numpy(outputs).requires_grad_()
-                found = self._loss(scores, y)
-                loss, gradient = (
-                    found.detach().numpy().ravel(),
-                    torch.autograd.grad(found.mean() * share, scores)[0].numpy(),
-                )
+                loss, gradient = _own_loss(self._loss, outputs, y, share)
             else:
                 loss, gradient = loops.cross_entropy(outputs, labels[done : done + len(part)], share / len(labels))
             for backward in reversed(backwards[self._first :]):
                 gradient = backward(gradient)
             losses.append(loss)
             done += len(part)
-        return torch.from_numpy(np.concatenate(losses)), [self._gradient]
+        return torch.from_numpy(np.concatenate(losses))
 
     def _parts(self, x: Tensor, whole: bool) -> list[Array]:
         values = x.numpy()
@@ -73,6 +101,13 @@ class Chain:
             values, backward = layer(values, draws)
             backwards.append(backward)
         return values, backwards
+
+
+@torch.enable_grad()
+def _own_loss(loss: Loss, outputs: Array, y: Tensor, share: float) -> tuple[Array, Array]:
+    scores = torch.from_numpy(outputs).requires_grad_()
+    losses = loss(scores.clone(), y)
+    return losses.detach().numpy().ravel(), torch.autograd.grad(losses.mean() * share, scores)[0].numpy()
 
 
 def _build(steps: list[Step], parameters: list[layers.Parameter]) -> list[layers.Layer]:

@@ -1,9 +1,6 @@
 """Finding out whether a model is a small chain of plain layers, by watching which PyTorch functions it calls."""
 
-import dis
-import inspect
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -16,10 +13,6 @@ MOST_CHANNELS = 24
 
 _RESHAPES = ("flatten", "view", "reshape")
 _QUERIES = ("size", "dim", "__len__", "__get__")
-_CONSTANTS = (bool, int, float, str, tuple, type(None))
-_BUILT_INS = (len, range, enumerate, zip)
-_NEVER_RUN = ("__init__", "__annotations__", "__dict__", "__weakref__")
-_EFFECTS = {"IMPORT_NAME", "MAKE_FUNCTION", "STORE_ATTR", "STORE_DEREF", "STORE_GLOBAL"}
 
 
 class Step(NamedTuple):
@@ -35,26 +28,21 @@ class NotPlainError(Exception):
     """The model does something that the compiled layers do not, or PyTorch is the faster on it."""
 
 
-def trace(model: nn.Module, x: Tensor) -> list[Step]:
-    """Return the steps that `model` takes on any batch like `x`, which has three samples or more."""
+def trace(model: nn.Module, x: Tensor, training: bool) -> list[Step]:
+    """Return the steps that `model` takes on any batch of this size, in its mode. It must do nothing but compute."""
     parameters = list(model.parameters())
-    _require(sum(parameter.numel() for parameter in parameters) <= MOST_PARAMETERS)
-    _require(all(map(_is_pure, model.modules())) and all(p.requires_grad and not p._backward_hooks for p in parameters))
-    found = []
-    for training, batch in ((True, x), (True, x[:1]), (False, x[:2])):
-        with torch.random.fork_rng(devices=[]), torch.enable_grad():
-            recorder = _Recorder(batch.clone(), parameters, training)
-            model.train(training)
-            try:
-                with recorder:
-                    output = model(recorder.current)
-            except Exception as error:  # A call with arguments that the recorder does not know, among others.
-                raise NotPlainError from error
-        _require(output is recorder.current and output.ndim == 2)
-        found.append(recorder.steps)
-    used = sorted(place for step in found[0] for place in (step.weight, step.bias) if place is not None)
-    _require(found[0] == found[1] == found[2] and used == list(range(len(parameters))))
-    return found[0]
+    _require(sum(parameter.numel() for parameter in parameters) <= MOST_PARAMETERS and not list(model.buffers()))
+    _require(all(p.requires_grad and not (p._backward_hooks or p._post_accumulate_grad_hooks) for p in parameters))
+    _require(len({parameter.data_ptr() for parameter in parameters}) == len(parameters))
+    recorder = _Recorder(x, parameters, training)
+    try:
+        with recorder:
+            output = model(x)
+    except Exception as error:  # A call with arguments that the recorder does not know, among others.
+        raise NotPlainError from error
+    used = sorted(place for step in recorder.steps for place in (step.weight, step.bias) if place is not None)
+    _require(output is recorder.current and output.ndim == 2 and used == list(range(len(parameters))))
+    return recorder.steps
 
 
 def _require(condition: bool) -> None:
@@ -62,38 +50,12 @@ def _require(condition: bool) -> None:
         raise NotPlainError
 
 
-def _is_pure(module: nn.Module) -> bool:
-    """Tell whether it has no hook and no buffer, and whatever a user has added to it is constant."""
-    common, own = vars(nn.Module()), [kind for kind in type(module).__mro__[:-1] if not _is_torch(kind)]
-    if any(getattr(module, name) for name in common.keys() - {"_modules", "_parameters", "training"}):
-        return False
-    added = [value for name, value in vars(module).items() if name not in common and (own or callable(value))]
-    added += [value for kind in own for name, value in vars(kind).items() if name not in _NEVER_RUN]
-    return all(_only_computes(value) if inspect.isfunction(value) else _is_constant(value) for value in added)
-
-
-def _only_computes(function: Callable[..., Any]) -> bool:
-    names = inspect.getclosurevars(function)
-    reached = (*names.globals.values(), *names.nonlocals.values(), *names.builtins.values())
-    return all(map(_is_constant, reached)) and not _EFFECTS & {step.opname for step in dis.get_instructions(function)}
-
-
-def _is_constant(value: Any) -> bool:
-    code = isinstance(value, ModuleType) or inspect.isroutine(value)
-    return isinstance(value, _CONSTANTS) or (code and _is_torch(value)) or any(value is known for known in _BUILT_INS)
-
-
-def _is_torch(value: Any) -> bool:
-    home = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None) or ""
-    return home.partition(".")[0] == "torch"
-
-
 class _Recorder(TorchFunctionMode):
     """Each call must take the output of the one before. The methods have the signatures of PyTorch's functions."""
 
     def __init__(self, x: Tensor, parameters: list[nn.Parameter], training: bool) -> None:
         super().__init__()
-        self.current, self._training = x, training
+        self.current, self._training, self._differentiates = x, training, torch.is_grad_enabled()
         self._places = {id(parameter): place for place, parameter in enumerate(parameters)}
         self.steps: list[Step] = []
 
@@ -103,7 +65,7 @@ class _Recorder(TorchFunctionMode):
         if name in _QUERIES:
             _require(isinstance(result, int | torch.Size | torch.dtype | torch.device))
             return result
-        _require(bool(args) and args[0] is x and torch.is_grad_enabled())
+        _require(bool(args) and args[0] is x and torch.is_grad_enabled() == self._differentiates)
         if name in _RESHAPES:
             _require(result.shape == (len(x), x[0].numel()) and result.dtype == x.dtype)
             self.steps += [Step("flatten")] if x.ndim > 2 else []

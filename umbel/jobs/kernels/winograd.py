@@ -4,17 +4,25 @@ A 4×4 tile of the output is Aᵀ·[Σ_channels (G·w·Gᵀ) ⊙ (Bᵀ·d·B)]·
 The sum over channels is a matrix product for each of the 36 entries. The gradients take the same maps, transposed.
 """
 
+from __future__ import annotations
+
 import math
-from functools import partial
-from typing import Any
+from collections.abc import Callable
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.grad import conv2d_input, conv2d_weight
+from torch.overrides import TorchFunctionMode
 
 from umbel.arrays import Array
 from umbel.jobs.kernels.tiles import Tiling, transform
+from umbel.jobs.paths import Mode, close
+
+if TYPE_CHECKING:
+    from umbel.jobs.network import Network
 
 FEWEST_CHANNELS = 64
 TILES_PER_PASS = 512
@@ -46,12 +54,40 @@ _KERNEL = _Map(_evaluation(3), 0)  # G
 _OUTPUT = _Map(_evaluation(4), 0)  # A
 
 
-def take_over(model: nn.Module) -> bool:
-    """Give the method to every layer of `model` that gains by it. Return whether there is one."""
-    layers = [layer for layer in model.modules() if _suits(layer) and torch.backends.mkldnn.is_available()]
-    for layer in layers:
+_STEPS = {"sign", "sgn", "round", "floor", "ceil", "trunc", "frac", "heaviside", "threshold", "topk", "sort", "fmod"}
+
+
+def suits(network: Network) -> bool:
+    """Tell whether some layer can take the method, and the model is continuous, so that rounding stays small."""
+    if not any(map(_suits, network.model.modules())) or not _is_right(FEWEST_CHANNELS, FEWEST_CHANNELS, 8, 8):
+        return False
+    x, watch = network.feeder.made_up(2), _StepWatch()
+
+    def forward(_: object) -> None:
+        with watch, torch.no_grad():
+            network.model(x.contiguous())
+
+    for mode in (Mode.TRAIN, Mode.TEST):
+        network.do_by(None, forward, network.initial, 0, mode)
+    return not watch.found
+
+
+class _StepWatch(TorchFunctionMode):
+    """Looks for a step function, such as a binary network's sign, which tells 0 from what rounds to nearly 0."""
+
+    found = False
+
+    def __torch_function__(self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = function(*args, **kwargs or {}), getattr(function, "__name__", "").strip("_")
+        real = any(isinstance(item, Tensor) and item.is_floating_point() for item in args)
+        self.found |= real and (name in _STEPS or (isinstance(result, Tensor) and not result.is_floating_point()))
+        return result
+
+
+def take_over(model: nn.Module) -> None:
+    """Give the method to every layer of `model` that may gain by it."""
+    for layer in filter(_suits, model.modules()):
         layer.forward = partial(_forward, layer)
-    return bool(layers)
 
 
 def _suits(layer: nn.Module) -> bool:
@@ -65,10 +101,29 @@ def _suits(layer: nn.Module) -> bool:
 
 
 def _forward(layer: Any, x: Tensor) -> Tensor:
+    """The output has the order of memory that PyTorch would give it, on which `Tensor.view` depends."""
     plain = x.ndim == 4 and x.dtype == torch.float32 and x.shape[1] == layer.in_channels
-    if not plain or torch.is_autocast_enabled("cpu") or not _pays(x.permute(0, 2, 3, 1), layer.out_channels):
+    plain = plain and layer.weight.is_contiguous() and not torch.is_autocast_enabled("cpu")
+    plain = plain and x.is_contiguous() != x.is_contiguous(memory_format=torch.channels_last)
+    if not (plain and _pays(x.permute(0, 2, 3, 1), layer.out_channels) and _is_right(layer.out_channels, *x.shape[1:])):
         return nn.Conv2d.forward(layer, x)
-    return _Convolution.apply(x, layer.weight, layer.bias)
+    y = _Convolution.apply(x, layer.weight, layer.bias)
+    return y.contiguous() if x.is_contiguous() else y
+
+
+@cache
+def _is_right(outputs: int, *shape: int) -> bool:
+    """Try a layer of this shape against PyTorch. The products need a private operator, which may be gone."""
+    draw = partial(torch.randn, generator=torch.Generator().manual_seed(0))
+    sources = [draw(size, requires_grad=True) for size in ((2, *shape), (outputs, shape[0], 3, 3), (outputs,))]
+    slope = draw((2, outputs, *shape[1:]))
+    try:
+        with torch.inference_mode(False), torch.enable_grad():
+            both = _Convolution.apply(*sources), nn.functional.conv2d(*sources, padding=1)  # type: ignore[call-overload]
+            new, old = ([y, *torch.autograd.grad(y, sources, slope)] for y in both)
+    except (AttributeError, RuntimeError, TypeError):
+        return False
+    return all(map(close, new, old))
 
 
 class _Convolution(torch.autograd.Function):

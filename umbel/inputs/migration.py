@@ -1,0 +1,57 @@
+"""Scenarios of earlier formats, as today's. Their runs keep the rules that they were made with."""
+
+import copy
+from collections.abc import Collection
+from typing import Any
+
+from umbel.scenario import FORMAT, SERVER_DEFAULTS
+
+_RULES = {1: {"layout": "images", "compiled_layers": False}, 2: {"layout": "images"}}
+_DECIDE_CYCLES = ("model", "dataset", "hub", "image_size", "label_column")
+
+
+def jobs_of(data: dict[str, Any]) -> list[dict[str, Any]]:
+    return [job for job in data["jobs"] if isinstance(job, dict)] if isinstance(data.get("jobs"), list) else []
+
+
+def is_older(data: dict[str, Any]) -> bool:
+    return data.get("format") in tuple(_RULES)
+
+
+def is_from_a_run(data: dict[str, Any]) -> bool:
+    """Tell whether umbel wrote the scenario. Only then is every default filled in."""
+    marks = {"channels_last", "standardise", "arrival_s", "metric"}
+    return "reply_timeout_s" in data and all(marks <= job.keys() for job in jobs_of(data))
+
+
+def upgraded(written: dict[str, Any]) -> dict[str, Any]:
+    """Return a copy in today's format. A scenario that names no format takes today's rules."""
+    data = copy.deepcopy(written)
+    for table in (data.get("training"), *jobs_of(data)):
+        if isinstance(table, dict):
+            table.pop("fold_pooling", None)
+    if not is_older(data):
+        return data
+    if is_from_a_run(data) and isinstance(devices := data.get("devices"), dict) and "file" in devices:
+        devices.pop("count", None)
+    rules = [job.get("aggregator") for job in jobs_of(data) if is_from_a_run(data)]
+    for rule in (rule for rule in rules if isinstance(rule, dict)):
+        for key, value in SERVER_DEFAULTS.get(str(rule.get("kind")), {}).items():
+            if rule.get(key) == value:  # It was filled in, and must not outlast a change of kind.
+                del rule[key]
+    if isinstance(data.setdefault("training", {}), dict):
+        data["training"] = _RULES[data["format"]] | data["training"]
+    return data | {"format": FORMAT}
+
+
+def forget_counts(written: dict[str, Any], data: dict[str, Any], changed: Collection[str]) -> None:
+    """In a run folder's scenario, drop the cycles of a job that overrides have given another model or other data.
+
+    The earlier formats do not say whether the figure was set or counted, and it was that of the old job either way.
+    """
+    if not (is_older(written) and is_from_a_run(written)) or "jobs" in changed:
+        return
+    for place, (old, new) in enumerate(zip(jobs_of(written), jobs_of(data), strict=True)):
+        is_set = any(f"jobs.{job}.cycles_per_sample" in changed for job in (place, old.get("name")))
+        if not is_set and any(old.get(key) != (data["training"] | new).get(key) for key in _DECIDE_CYCLES):
+            new.pop("cycles_per_sample", None)
