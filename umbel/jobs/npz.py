@@ -9,6 +9,7 @@ import numpy as np
 
 from umbel.arrays import Array
 from umbel.errors import InputError
+from umbel.jobs.names import with_standard_names
 
 
 class Archive(Mapping[str, Array]):
@@ -18,9 +19,10 @@ class Archive(Mapping[str, Array]):
         self._file = file
         try:
             with zipfile.ZipFile(file) as archive:
-                self._members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
+                members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
         except (OSError, zipfile.BadZipFile) as error:
             raise InputError(f"{file} cannot be read as an .npz file: {error}") from None
+        self._members = with_standard_names(members)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._members)
