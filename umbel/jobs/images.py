@@ -1,5 +1,7 @@
-"""A folder of images by class: `CLASS/*`, or `train/CLASS/*` and `test/CLASS/*`."""
+"""Images as arrays, and a folder of them by class: `CLASS/*`, or `train/CLASS/*` and `test/CLASS/*`."""
 
+import itertools
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -8,7 +10,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from umbel.arrays import Array, stream
-from umbel.errors import InputError
+from umbel.errors import InputError, about
 
 TEST_FOLDERS = ("test", "val", "valid", "validation")
 LIMIT_BYTES = 32 * 10**9
@@ -32,18 +34,36 @@ def read_image_folder(folder: Path, size: int | None) -> dict[str, Array]:
     if strangers := sorted(set(test) - set(train)):
         raise InputError(f"{folder}: the class {strangers[0]!r} has test images but no training images")
     listed = [(file, classes.index(name)) for part in (train, test) for name, files in part.items() for file in files]
-    first = _read(listed[0][0], size)
-    if first.size * len(listed) > LIMIT_BYTES:
-        raise InputError(f"{folder}: the images would take over {LIMIT_BYTES // 10**9} GB. Set a smaller image_size.")
-    x = np.empty((len(listed), *first.shape), dtype=np.uint8)
-    with ThreadPoolExecutor() as pool:
-        for row, image in enumerate(pool.map(partial(_read, size=size), (file for file, _ in listed))):
-            if image.shape != first.shape:
-                raise InputError(f"{listed[row][0]} differs in size from {listed[0][0]}. Set image_size for the job.")
-            x[row] = image
-    x = x[..., 0] if all((image == image[..., :1]).all() for image in x) else x
+    files, pool = [file for file, _ in listed], ThreadPoolExecutor()
+    try:
+        x = stacked(zip(map(str, files), pool.map(partial(_read, size=size), files), strict=True), len(files))
+    finally:
+        pool.shutdown(cancel_futures=True)
     y, cut = np.array([label for _, label in listed]), sum(map(len, train.values()))
     return {"x_train": x[:cut], "y_train": y[:cut], "x_test": x[cut:], "y_test": y[cut:], "classes": np.array(classes)}
+
+
+def colour_bytes(image: Image.Image, size: int | None) -> Array:
+    """Return any image as H×W×3 bytes, scaled and cropped to a square if there is a `size`."""
+    if image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM")):
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))  # Converting would clip, and not scale.
+    elif image.mode in ("I", "F") and (np.asarray(image) != np.asarray(image.convert("L"))).any():
+        raise InputError("an image has 32-bit pixels, whose range is not known. Save the images with 8 or 16 bits.")
+    image = image.convert("RGB")
+    return np.asarray(ImageOps.fit(image, (size, size)) if size else image)
+
+
+def stacked(images: Iterator[tuple[str, Array]], count: int) -> Array:
+    """Gather `count` named results of `colour_bytes` in one array, which is N×H×W if they are all grey."""
+    first_name, first = next(images)
+    if first.size * count > LIMIT_BYTES:
+        raise InputError(f"the images would take over {LIMIT_BYTES // 10**9} GB. Set a smaller image_size.")
+    x = np.empty((count, *first.shape), dtype=np.uint8)
+    for row, (name, image) in enumerate(itertools.chain([(first_name, first)], images)):
+        if image.shape != first.shape:
+            raise InputError(f"{name} differs in size from {first_name}. Set image_size for the job.")
+        x[row] = image
+    return x[..., 0] if all((image == image[..., :1]).all() for image in x) else x
 
 
 def _visible(folder: Path, pattern: str = "*") -> list[Path]:
@@ -63,11 +83,8 @@ def _by_class(folder: Path) -> dict[str, list[Path]]:
 
 def _read(file: Path, size: int | None) -> Array:
     try:
-        with Image.open(file) as opened:
-            image = ImageOps.exif_transpose(opened)
-            if image.mode.startswith("I;16"):  # Converting would clip these instead of scaling them.
-                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            image = image.convert("RGB")
-            return np.asarray(ImageOps.fit(image, (size, size)) if size else image)
+        with Image.open(file) as image, about(str(file)):
+            ImageOps.exif_transpose(image, in_place=True)
+            return colour_bytes(image, size)
     except (OSError, Image.DecompressionBombError) as error:
         raise InputError(f"{file} cannot be read as an image: {error}") from None
