@@ -3,6 +3,7 @@
 import hashlib
 import importlib.util
 import sys
+import zipfile
 from collections.abc import Callable, Mapping
 from functools import cache, partial
 from pathlib import Path
@@ -13,42 +14,83 @@ from umbel.arrays import Array, stream
 from umbel.errors import InputError, explain, suggest
 from umbel.files import replacing
 from umbel.inputs.code import find, is_reference
+from umbel.inputs.text import require_file
+from umbel.jobs.names import with_standard_names
 from umbel.jobs.npz import Archive
+from umbel.jobs.tables import Request, read_table
 from umbel.scenario import Job
 
 KEYS = ("x_train", "y_train", "x_test", "y_test")
 PACKAGED = ("mnist-5k", "digits")
 DOWNLOADED = ("mnist", "cifar10", "svhn")
+TABLES = (".csv", ".tsv")
+CONVERSION = 2
+"""Raise this when a reader changes what it gives, so that nothing converted before is used."""
 
 
 def open_source(job: Job, data_dir: Path, devices: int, make: bool) -> Mapping[str, Array]:
     """Open a job's data. A source that must be converted or downloaded first is, once, if `make` allows it."""
     name, maker = job.dataset or "", None
+    path, real = Path(name), job.loss == "mse"
     if job.hub:
         from umbel.jobs.hub import read_hub
 
-        key = hashlib.sha256(f"{job.hub.model_dump_json()} {devices} {_listing(Path(job.hub.dataset))}".encode())
-        file, maker = data_dir / f"hub-{key.hexdigest()[:16]}.npz", partial(read_hub, job.hub, devices, data_dir)
+        name = job.hub.dataset
+        file = data_dir / _kept("hub", job.hub.model_dump_json(), devices, job.image_size, real, _listing(Path(name)))
+        maker = partial(read_hub, job.hub, devices, data_dir, job.image_size, real)
     elif name in PACKAGED:
         return _packaged(name)
     elif is_reference(name):
         return _call(name)
-    elif Path(name).is_absolute() and Path(name).is_dir():
+    elif path.is_absolute() and path.is_dir():
         from umbel.jobs.images import read_image_folder
 
-        key = hashlib.sha256(f"{job.image_size} {_listing(Path(name))}".encode())
-        file = data_dir / f"images-{key.hexdigest()[:16]}.npz"
-        maker = partial(read_image_folder, Path(name), job.image_size)
+        file = data_dir / _kept("images", job.image_size, _listing(path))
+        maker = partial(read_image_folder, path, job.image_size)
+    elif path.suffix.lower() in TABLES:
+        asked = Request.of(job)
+        file, maker = data_dir / _kept("table", asked, _content(path)), partial(read_table, path, asked)
     else:
-        file = Path(name) if Path(name).is_absolute() else data_dir / f"{name}.npz"
+        file = path if path.is_absolute() else data_dir / f"{name}.npz"
         maker = partial(_download, name, data_dir) if name in DOWNLOADED else None
+        _refuse_other_formats(path, file)
     if not file.exists():
         if not (make and maker):
             choices = [*PACKAGED, *DOWNLOADED, *(other.stem for other in file.parent.glob("*.npz"))]
             hint = "Every worker needs it at this path." if maker else suggest(file.stem, choices)
             raise InputError(f"there is no data at {file}. {hint}")
         _save(file, maker)
-    return Archive(file)
+    source = Archive(file)
+    if make and maker and "notes" in source:
+        _say_once(f"{name}: {' '.join(source['notes'])}")
+    if path.suffix.lower() in TABLES and "device_train" in source:
+        return {**source, job.partition.column: source["device_train"]}
+    return source
+
+
+def _kept(kind: str, *bearing: object) -> str:
+    """Name the file that keeps a conversion, after all that bears on it."""
+    return f"{kind}-{hashlib.sha256(repr((CONVERSION, bearing)).encode()).hexdigest()[:16]}.npz"
+
+
+@cache
+def _say_once(text: str) -> None:
+    print(text, file=sys.stderr)
+
+
+def _refuse_other_formats(path: Path, file: Path) -> None:
+    """Refuse a `dataset` that names a file of a kind that is not read. `file` is the archive that it would mean."""
+    if path.suffix.lower() == ".npz":
+        return
+    if file.is_file():
+        foreign = file == path and not (zipfile.is_zipfile(file) and "x_train" in Archive(file))
+    else:
+        foreign = file != path and path.suffix[1:2].isalpha()
+    if foreign:
+        raise InputError(
+            f"{path}: the only files that are read are .npz, .csv and .tsv. "
+            "Save the data as one of those, or load it in a function and name that, as in data.py:load."
+        )
 
 
 def _save(file: Path, maker: Callable[[], dict[str, Array]]) -> None:
@@ -61,8 +103,18 @@ def _save(file: Path, maker: Callable[[], dict[str, Array]]) -> None:
 
 
 def _listing(folder: Path) -> list[tuple[str, int, int]]:
-    files = sorted(folder.glob("*/**/*")) + sorted(folder.glob("*")) if folder.is_absolute() else []
+    patterns = "*", "*/**/*", "*/*/**/*"  # `**` follows no link, and a split or a class may be one.
+    files = sorted({file for pattern in patterns for file in folder.glob(pattern)}) if folder.is_absolute() else []
     return [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.is_file()]
+
+
+def _content(file: Path) -> str:
+    require_file(file)
+    try:
+        with file.open("rb") as raw:
+            return hashlib.file_digest(raw, "sha256").hexdigest()
+    except OSError as error:
+        raise InputError(f"{file}: {error.strerror}") from None
 
 
 def _call(reference: str) -> dict[str, Array]:
@@ -75,7 +127,7 @@ def _call(reference: str) -> dict[str, Array]:
         made = dict(zip(KEYS, made, strict=True))
     if not isinstance(made, Mapping):
         raise InputError(f"{reference} must return a dict with the keys {', '.join(KEYS)}")
-    return {key: np.asarray(value) for key, value in made.items()}
+    return with_standard_names({key: np.asarray(value) for key, value in made.items()})
 
 
 @cache
