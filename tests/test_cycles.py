@@ -122,9 +122,11 @@ def test_every_layer_is_charged(run, monkeypatch, name):
         (lambda body, x: ThroughNumpy.apply(x, body.weight), "body.weight is used outside PyTorch"),
         (lambda body, x: x @ torch.linalg.matrix_exp(body.weight), "matrix_exp"),
         (
-            lambda body, x: torchvision.ops.deform_conv2d(
-                x.mT[..., None], x.new_zeros(len(x), 2, STEPS, 1), body.weight[..., None, None]
-            )[..., 0].mT,
+            lambda body, x: (
+                torchvision.ops.deform_conv2d(
+                    x.mT[..., None], x.new_zeros(len(x), 2, STEPS, 1), body.weight[..., None, None]
+                )[..., 0].mT
+            ),
             "deform_conv2d",
         ),
     ],

@@ -148,6 +148,37 @@ def test_changed_data_is_refused_by_name(run, tmp_path):
         umbel.run(out=first.path, resume=True, workers=1)
 
 
+NET = """
+from torch import nn
+
+def build():
+    body = nn.Linear(64, 6).requires_grad_(False)
+    body.weight *= {}
+    return nn.Sequential(nn.Flatten(), body, nn.{}(), nn.Linear(6, {}))
+"""
+
+
+@pytest.mark.parametrize(
+    ("edit", "complaint"),
+    [((1, "ReLU", 12), r"3\.weight was \[10, 6\] and is now \[12, 6\]"), ((2, "ReLU", 10), "frozen parameters")],
+)
+def test_a_changed_model_is_named_and_a_finished_run_left_alone(run, tmp_path, edit, complaint):
+    def contents():
+        return {file: file.read_bytes() for file in first.path.rglob("*") if file.is_file()}
+
+    def resumed(*values, **settings):
+        (tmp_path / "net.py").write_text(NET.format(*values))
+        return run({"jobs.a.model": "net.py:build"} | settings, out=tmp_path / "out", resume=True)
+
+    first = resumed(1, "ReLU", 10)
+    before = contents()
+    with pytest.raises(umbel.InputError, match=f"model of job a changed: .*{complaint}"):
+        resumed(*edit, max_rounds=6)
+    resumed(-1, "Tanh", 10)
+    assert contents() == before
+    assert resumed(1, "Tanh", 10, max_rounds=6).jobs["a"]["rounds"] == 6
+
+
 def test_a_folder_has_one_writer_and_is_never_overwritten(run):
     first = run()
     before = (first.path / "tasks.csv").read_bytes()

@@ -36,7 +36,8 @@ def channel_axis(x: Array, layout: str, for_image_model: bool) -> int | None:
 def _jump(x: Array, axis: int) -> float:
     """Return how far neighbours on `axis` differ at most, in mean or in spread. Steps of time differ little."""
     mean, deviation = (f(x, axis=(0, 3 - axis), dtype=float) for f in (np.mean, np.std))
-    varies = deviation > 0  # Padding and an image's empty border say nothing.
+    lower, upper = np.quantile(x[:: max(1, x.size // 10**6)], (0.25, 0.75), axis=(0, 3 - axis))
+    varies = lower < upper  # Padding, and an image's nearly empty border, say nothing.
     mean, deviation = mean[varies], deviation[varies]
     low, high = np.minimum(deviation[1:], deviation[:-1]), np.maximum(deviation[1:], deviation[:-1])
     return float(np.maximum(np.abs(np.diff(mean)) / high, np.sqrt(high / low)).max(initial=0))

@@ -36,7 +36,7 @@ def trace(model: nn.Module, x: Tensor, training: bool) -> list[Step]:
     _require(len({parameter.data_ptr() for parameter in parameters}) == len(parameters))
     recorder = _Recorder(x, parameters, training)
     try:
-        with recorder:
+        with torch.set_grad_enabled(torch.is_grad_enabled()), recorder:  # The model may be stopped within no_grad.
             output = model(x)
     except Exception as error:  # A call with arguments that the recorder does not know, among others.
         raise NotPlainError from error
