@@ -43,6 +43,11 @@ class TaskRow:
         return self.ready_s + self.wait_s + self.upload_s
 
     @property
+    def active_s(self) -> float:
+        """The time in which the device draws no idle power."""
+        return self.compute_s + self.upload_s
+
+    @property
     def energy_j(self) -> float:
         return self.compute_j + self.upload_j
 

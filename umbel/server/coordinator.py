@@ -105,8 +105,8 @@ class Coordinator:
             if own_clock and self._link.blocks:
                 budget = min(max(budget, 1), len(blocks))
             views.append(self.progress[name].view(scenario, index, self._profiles[name], roster.samples[name], budget))
-        channel, left_j = self._channel(key), roster.charge_left_j(self.now_s, unbooked)
-        granting = Granting(scenario, self._link, roster, channel, left_j, self._prober, Round(number, self.now_s))
+        channel = self._channel(key)
+        granting = Granting(scenario, self._link, roster, channel, unbooked, self._prober, Round(number, self.now_s))
         snapshot = Snapshot(
             *(number, self.now_s, tuple(views), roster.fleet, frozen(awake)),
             *(frozen(channel.gain), self._link, frozen(channel.interference_w), frozen(blocks)),

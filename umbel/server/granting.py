@@ -63,12 +63,16 @@ class Granting:
     link: Link
     roster: Roster
     channel: Channel
-    charge_left_j: Array
+    unbooked: list[TaskRow]
+    """The tasks of other rounds that are still open."""
     prober: Prober
     round: Round
 
     def __post_init__(self) -> None:
-        self.now_s = self.round.began_s
+        self._advance(self.round.began_s)
+
+    def _advance(self, now_s: float) -> None:
+        self.now_s, self._charge_left_j = now_s, self.roster.charge_left_j(now_s, self.unbooked + self.round.probes)
 
     def probe(self, job: Job, devices: Array) -> Probe:
         """Devices compute at top frequency, and each answers as if alone in the band, at top power."""
@@ -89,9 +93,8 @@ class Granting:
             rows[place].status = "non-finite" if reply.status == "ok" and not finite else reply.status
             if rows[place].status == "ok":
                 answers[:, place], rows[place].loss = (reply.gradient_norm, reply.loss), reply.loss
-        self.charge_left_j[devices] = np.maximum(self.charge_left_j[devices] - [row.energy_j for row in rows], 0)
-        self.now_s = max([self.now_s, *(row.end_s for row in rows)])
         self.round.probes += rows
+        self._advance(max([self.now_s, *(row.end_s for row in rows)]))
         self.round.plan_wall_s -= time.perf_counter() - began_s
         return Probe(*answers)
 
@@ -139,7 +142,14 @@ class Granting:
             assigned_samples=samples,
         )
         timeout = self.now_s + (self.scenario.round_timeout_s or math.inf), "timeout"
-        stop = min(timeout, (self.roster.trace.next_s(False, self.round.began_s, device), "left"))
+        stop_s, stop_status = min(timeout, (self.roster.trace.next_s(False, self.round.began_s, device), "left"))
         return Grant(
-            row, 0, 0.0, float(self.roster.fleet.capacitance[device]), *stop, float(self.charge_left_j[device])
+            row=row,
+            band=0,
+            turn_s=0.0,
+            capacitance=float(self.roster.fleet.capacitance[device]),
+            stop_s=stop_s,
+            stop_status=stop_status,
+            battery_j=float(self._charge_left_j[device]),
+            idle_power_w=float(self.roster.fleet.idle_power_w[device]),
         )

@@ -44,10 +44,12 @@ class Roster:
         )
 
     def charge_left_j(self, time_s: float, unbooked: Iterable[TaskRow]) -> Array:
-        left_j = self.fleet.battery_j - self.usage.spent_j - self.idle_j(time_s)
+        """Return what each battery holds at `time_s`, for a device whose `unbooked` tasks have ended by then."""
+        spent_j, active_s = self.usage.spent_j.copy(), self.usage.active_s.copy()
         for row in unbooked:
-            left_j[row.device] -= row.energy_j
-        return left_j
+            spent_j[row.device] += row.energy_j
+            active_s[row.device] += row.active_s
+        return np.maximum(self.fleet.battery_j - spent_j - self.fleet.idle_power_w * (time_s - active_s), 0)
 
     def present(self, time_s: float, unbooked: Iterable[TaskRow]) -> Array:
         charged = self.charge_left_j(time_s, unbooked) > 1e-9 * np.where(
@@ -61,7 +63,7 @@ class Roster:
         np.maximum(usage.rest_rounds - 1, 0, out=usage.rest_rounds)
         for row in rows:
             usage.spent_j[row.device] += row.energy_j
-            usage.active_s[row.device] += row.compute_s + row.upload_s
+            usage.active_s[row.device] += row.active_s
             if row.status != "ok":
                 usage.failures[row.device] += 1
                 if (beyond := int(usage.failures[row.device]) - FAILURES_BEFORE_REST) >= 0:
