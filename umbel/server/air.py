@@ -9,8 +9,6 @@ from umbel.radio.access import NOMINAL_BPS, Link, Signals
 from umbel.radio.cost import bill
 from umbel.results.rows import TaskRow
 
-PHASES = ("download_s", "compute_s", "wait_s", "upload_s")
-
 
 @dataclass
 class Grant:
@@ -45,14 +43,25 @@ class Grant:
             now_s, left_j = now_s + phase_s, left_j - phase_j
         return now_s + left_j / row.power_w
 
+    def _cut(self) -> tuple[float, str] | None:
+        """Return when and why the task is cut short, if it is. A free probe takes no time, so nothing cuts it."""
+        row = self.row
+        stop_s, status = min((self.stop_s, self.stop_status), (self.flat_s(row.wait_s), "battery"))
+        return (max(stop_s, row.start_s), status) if stop_s < row.end_s and row.compute_s else None
+
+    @property
+    def end_s(self) -> float:
+        """When the task is done or gone. Unlike the sum of its phases, it is exactly the instant of what cut it."""
+        return cut[0] if (cut := self._cut()) else self.row.end_s
+
     def final(self) -> TaskRow:
         """Return the task as it goes: whole, or charged for the part done before a timeout, exit or flat battery."""
         row = self.row
-        stop_s, status = min((self.stop_s, self.stop_status), (self.flat_s(row.wait_s), "battery"))
-        if stop_s >= row.end_s or not row.compute_s:  # A free probe takes no time, so nothing cuts it.
+        if not (stop := self._cut()):
             return row
-        cut, left_s = replace(row, status=status), max(stop_s - row.start_s, 0.0)
-        for phase in PHASES:
+        stop_s, status = stop
+        cut, left_s = replace(row, status=status), stop_s - row.start_s
+        for phase in ("download_s", "compute_s", "wait_s", "upload_s"):
             setattr(cut, phase, min(getattr(row, phase), left_s))
             left_s -= getattr(cut, phase)
         computed, sent = cut.compute_s / row.compute_s, cut.upload_s / row.upload_s
@@ -62,9 +71,6 @@ class Grant:
             row.compute_j * computed,
         )
         cut.bits, cut.upload_j = int(row.bits * sent), row.upload_j * sent
-        while cut.end_s < stop_s:  # If rounding ended the round early, the next would find the leaver still there.
-            last = next(phase for phase in reversed(PHASES) if getattr(cut, phase))
-            setattr(cut, last, getattr(cut, last) + math.ulp(stop_s))
         return cut
 
 
@@ -79,7 +85,7 @@ def price(link: Link, running: list[Grant], over: list[Grant]) -> None:
         band=np.array([grant.band for grant in grants]),
         bits=np.array([float(grant.row.bits) for grant in running] + [math.inf] * len(over)),
         turn_s=np.array([grant.turn_s for grant in grants]),
-        stop_s=np.array([grant.stop_s for grant in running] + [grant.final().end_s for grant in over]),
+        stop_s=np.array([grant.stop_s for grant in running] + [grant.end_s for grant in over]),
     )
     waits_s, rates_bps = link.transmit(
         signals, lambda place, wait_s: running[place].flat_s(wait_s) if place < len(running) else math.inf

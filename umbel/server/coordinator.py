@@ -61,7 +61,7 @@ class Coordinator:
             first = min(self._running, key=lambda round_: round_.end_s, default=None)
             events_s = [self.scenario.jobs[index].arrival_s for index in self.unfinished()]
             if waiting:
-                events_s += [self.roster.trace.next_s(True, self.now_s), *(row.end_s for row in self._unbooked())]
+                events_s += [self.roster.trace.next_s(True, self.now_s), *(end_s for _, end_s in self._ends_s())]
             wake_s = min((event_s for event_s in events_s if event_s > self.now_s), default=math.inf)
             if first and (not self.strategy.asynchronous or first.end_s <= wake_s):
                 return first
@@ -69,8 +69,8 @@ class Coordinator:
                 return None
             self.now_s = wake_s
 
-    def _unbooked(self) -> list[TaskRow]:
-        return [row for round_ in self._running for row in round_.rows]
+    def _ends_s(self) -> list[tuple[TaskRow, float]]:
+        return [task for round_ in self._running for task in round_.ends_s]
 
     def _launch(self) -> bool:
         """Start a round for the due jobs, together or one each. Return whether some had to wait for devices."""
@@ -81,8 +81,9 @@ class Coordinator:
         return not all([self._plan(group, live) for group in groups])  # noqa: C419  Every group must be tried.
 
     def _plan(self, due: list[int], live: list[int]) -> bool:
-        roster, scenario, unbooked = self.roster, self.scenario, self._unbooked()
-        working = [row for row in unbooked if row.end_s > self.now_s]
+        roster, scenario = self.roster, self.scenario
+        unbooked = [row for round_ in self._running for row in round_.rows]
+        working = [row for row, end_s in self._ends_s() if end_s > self.now_s]
         available = roster.present(self.now_s, unbooked)
         available[[row.device for row in working]] = False
         holds = {index: roster.samples[scenario.jobs[index].name] > 0 for index in due}
@@ -127,7 +128,7 @@ class Coordinator:
 
     def _price(self, new: Round) -> None:
         """Cost a new round, and revise the uploads that it overlaps."""
-        earlier = [(grant, grant.final().end_s) for round_ in self._running + self._closed for grant in round_.grants]
+        earlier = [(grant, grant.end_s) for round_ in self._running + self._closed for grant in round_.grants]
         running = [grant for grant, end_s in earlier if end_s > self.now_s] + new.grants
         since_s = min(grant.row.start_s for grant in running)
         price(self._link, running, [grant for grant, end_s in earlier if since_s < end_s <= self.now_s])

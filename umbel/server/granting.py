@@ -47,7 +47,12 @@ class Round:
 
     @property
     def end_s(self) -> float:
-        return max(row.end_s for row in self.rows)
+        return max(grant.end_s for grant in self.grants)
+
+    @property
+    def ends_s(self) -> list[tuple[TaskRow, float]]:
+        """Each task as it was granted, and when it frees its device and block."""
+        return [(row, row.end_s) for row in self.probes] + [(grant.row, grant.end_s) for grant in self.grants]
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> Self:
@@ -94,7 +99,7 @@ class Granting:
             if rows[place].status == "ok":
                 answers[:, place], rows[place].loss = (reply.gradient_norm, reply.loss), reply.loss
         self.round.probes += rows
-        self._advance(max([self.now_s, *(row.end_s for row in rows)]))
+        self._advance(max([self.now_s, *(grant.end_s for grant in grants)]))
         self.round.plan_wall_s -= time.perf_counter() - began_s
         return Probe(*answers)
 

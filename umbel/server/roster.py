@@ -11,6 +11,8 @@ from umbel.results.rows import TaskRow
 
 FAILURES_BEFORE_REST = 3
 LONGEST_REST_ROUNDS = 32
+FLAT_SHARE = 1e-9
+"""Less than this share of a battery is what rounding leaves of an empty one."""
 
 
 @dataclass
@@ -49,12 +51,11 @@ class Roster:
         for row in unbooked:
             spent_j[row.device] += row.energy_j
             active_s[row.device] += row.active_s
-        return np.maximum(self.fleet.battery_j - spent_j - self.fleet.idle_power_w * (time_s - active_s), 0)
+        left_j = self.fleet.battery_j - spent_j - self.fleet.idle_power_w * (time_s - active_s)
+        return np.where(left_j < FLAT_SHARE * self.fleet.battery_j, 0.0, left_j)
 
     def present(self, time_s: float, unbooked: Iterable[TaskRow]) -> Array:
-        charged = self.charge_left_j(time_s, unbooked) > 1e-9 * np.where(
-            np.isinf(self.fleet.battery_j), 0, self.fleet.battery_j
-        )
+        charged = self.charge_left_j(time_s, unbooked) > 0
         return self.online & charged & (self.trace.apply("available", time_s, np.ones(len(self.fleet))) > 0)
 
     def book(self, rows: Iterable[TaskRow]) -> None:
