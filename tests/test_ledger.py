@@ -3,6 +3,7 @@ import itertools
 import numpy as np
 import pytest
 import safetensors.numpy
+from cells import RADIOS
 from oracle import audit, end_s, rate_bps, rows, stepped_upload_s
 from pytest import approx
 
@@ -14,22 +15,17 @@ NARROW = {"radio.sharing": "shared", "radio.bandwidth_hz": 3e5}
 @pytest.mark.parametrize(
     ("access", "sharing", "allocator"),
     [
-        *itertools.product(("noma", "fdma", "tdma", "ofdma"), ("per-job", "shared"), ("optimal",)),
+        *itertools.product(("noma", "fdma", "tdma"), ("per-job", "shared"), ("optimal",)),
+        ("ofdma", "per-job", "optimal"),
         *itertools.product(("noma", "tdma"), ("shared",), ("max", "alternating")),
     ],
 )
 def test_every_second_and_joule(run, access, sharing, allocator):
-    radio = {
-        "access": access,
-        "sharing": sharing,
-        "fading": "rayleigh",
-        "block_interference_w": [0, 1e-12],
-        "blocks": 5,
-    }
+    radio = RADIOS[access] | {"sharing": sharing, "fading": "rayleigh"}
     audit(run({"radio": radio | {"downlink_bps": 1e7}, "allocator": allocator, "devices.idle_power_w": [0, 0.1]}).path)
 
 
-@pytest.mark.parametrize("name", [name for name in registry.built_in("strategy") if name != "asynchronous"])
+@pytest.mark.parametrize("name", registry.built_in("strategy"))
 def test_every_strategy_is_booked_truly(run, name):
     audit(
         run({"strategy": name, "allocator": "optimal", "radio.access": "ofdma" if "gradient" in name else "noma"}).path
@@ -72,8 +68,9 @@ def test_the_timeline_matches_a_fine_stepped_simulation(run, strategy):
 
 @pytest.mark.parametrize("access", ["noma", "fdma", "tdma", "ofdma"])
 def test_asynchronous_jobs_lose_no_interference(run, access):
-    settings = {"radio.access": access, "radio.blocks": 4, "strategy": "asynchronous", "jobs.b.cycles_per_sample": 6e7}
-    result = run(NARROW | settings | {"max_rounds": 6})
+    band = {"radio.blocks": 4} if access == "ofdma" else {"radio.sharing": "shared"}
+    settings = {"radio.access": access, "radio.bandwidth_hz": 3e5, "strategy": "asynchronous", "max_rounds": 6}
+    result = run(band | settings | {"jobs.b.cycles_per_sample": 6e7})
     tasks, radio = rows(result.path, "tasks.csv"), result.scenario.radio.model_dump()
     assert len({task["start_s"] for task in tasks}) > 8 and result.time_s == approx(max(map(end_s, tasks)))
     for task in tasks:

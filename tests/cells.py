@@ -1,0 +1,112 @@
+"""Run folders for made-up fleets, from the coordinator alone: no data is read and no model is trained."""
+
+from contextlib import ExitStack
+
+import numpy as np
+
+import umbel
+from umbel.client.messages import Reply
+from umbel.inputs.fleet_file import load_fleet, load_trace
+from umbel.inputs.scenario_file import load_scenario
+from umbel.results.folder import RunFolder
+from umbel.results.rows import Score
+from umbel.server.coordinator import Coordinator
+from umbel.server.plugins import build_plugins
+from umbel.server.progress import Profile
+from umbel.server.roster import Roster
+from umbel.state import freeze, restore
+from umbel.strategies.matching import Asynchronous
+
+BITS = 10**6
+RADIOS = {
+    "noma": {},
+    "timeline": {"overlap": "timeline"},
+    "fdma": {"access": "fdma"},
+    "tdma": {"access": "tdma"},
+    "ofdma": {"access": "ofdma", "blocks": 5, "block_interference_w": [0, 1e-12]},
+}
+
+
+class ProbingAlone(Asynchronous):
+    """Its probes put each grant in the future, where other jobs' tasks may or may not be over."""
+
+    def plan(self, snapshot):
+        snapshot.probe(snapshot.jobs[0], snapshot.candidates(snapshot.jobs[0])[:2])
+        return super().plan(snapshot)
+
+
+def job(name, **keys):
+    stand_in = {"name": name, "dataset": "digits", "model": "mlp", "metric": "loss", "target_below": 0.0}
+    return stand_in | {"cycles_per_sample": 4e6, "max_devices": 3} | keys
+
+
+def write_csv(path, header, *lines):
+    path.write_text("\n".join([header, *(",".join(map(str, line)) for line in lines)]) + "\n")
+    return str(path)
+
+
+def play(out, given, strategy=None, samples=None, loss=lambda rounds: 1 / (1 + rounds), resuming=False):
+    """Return the run of a scenario whose updates have `BITS` bits, and whose loss depends on the rounds alone.
+
+    `strategy` replaces the scenario's. With `resuming`, a new coordinator takes over after every round.
+    """
+    scenario = load_scenario(given)
+    fleet, rng = load_fleet(scenario), np.random.default_rng(scenario.seed)
+    held = {
+        j.name: np.full(len(fleet), samples) if samples else rng.integers(1, 300, len(fleet)) for j in scenario.jobs
+    }
+    profiles = dict.fromkeys(held, Profile(update_bits=BITS, model_bits=BITS, initial=Score(None, loss(0), loss(0))))
+    named, allocator = build_plugins(scenario)
+
+    def answer(rows):
+        return [Reply(r.job, r.round, r.device, loss=rng.random(), gradient_norm=rng.random()) for r in rows]
+
+    def new_coordinator():
+        roster = Roster(fleet, load_trace(scenario, fleet), held, np.ones(len(fleet), dtype=bool))
+        return Coordinator(scenario, profiles, roster, strategy or named, allocator, answer)
+
+    coordinator = new_coordinator()
+    with ExitStack() as stack:
+        folder = RunFolder(out, stack)
+        folder.write_scenario(scenario)
+        folder.write_fleet(fleet)
+        folder.open_ledgers({})
+        while round_ := coordinator.next_round():
+            scores, details = {}, {}
+            for row in (grant.row for grant in round_.grants if grant.final().status == "ok"):
+                row.loss, row.loss_drop, details[row.job, row.device] = 1.0, 0.1, (1.0, rng.normal(size=4))
+                value = loss(coordinator.progress[row.job].rounds + 1)
+                scores[row.job] = Score(None, value, value)
+            folder.append(round_.rows, coordinator.close(round_, scores, details), fleet.names)
+            if resuming:
+                saved, coordinator = freeze(coordinator), new_coordinator()
+                restore(coordinator, *saved)
+        summary = {"status": "finished", **coordinator.summary()}
+        for totals in summary["jobs"].values():
+            totals |= {"update_bits": BITS, "model_bits": BITS}
+        folder.write_summary(summary)
+    return umbel.load(out)
+
+
+def troubled(folder, seed, radio, causes, jobs=2, devices=9):
+    """Return a scenario on a narrow band, in which tasks are cut for `causes` in any phase."""
+    rng = np.random.default_rng(seed)
+    given = {
+        "seed": seed,
+        "max_rounds": 5,
+        "devices": {"count": devices, "idle_power_w": [0, 0.8], "max_cpu_hz": [1e9, 3e9], "dropout": 0.1},
+        "radio": radio | {"bandwidth_hz": 3e5, "downlink_bps": 5e6, "fading": "rayleigh"},
+        "jobs": [job(f"j{n}", cycles_per_sample=rng.uniform(1e6, 8e6), arrival_s=0.3 * (n == 2)) for n in range(jobs)],
+    }
+    if "timeout" in causes:
+        given["round_timeout_s"] = rng.uniform(0.7, 1.8)
+    if "battery" in causes:
+        given["devices"]["battery_j"] = [0.1, 5.0]
+    if "left" in causes:
+        changes = [
+            (time_s, device, nth % 2)
+            for device in range(devices)
+            for nth, time_s in enumerate(np.cumsum(rng.exponential([2.5, 0.5] * 6)).tolist())
+        ]
+        given["devices"]["trace"] = write_csv(folder / f"trace{seed}.csv", "time_s,device,available", *changes)
+    return given
