@@ -21,7 +21,8 @@ ACCESS = ("noma", "fdma", "tdma", "ofdma")
 
 def instance(seed, access="noma", sharing="per-job", jobs=2, budget=3, min_power_w=0.0, min_cpu_hz=1e8, **radio):
     fleet = {"min_power_w": min_power_w, "min_cpu_hz": min_cpu_hz}
-    radio |= {"access": access, "sharing": sharing, "blocks": jobs * budget + 1, "block_interference_w": [0, 1e-12]}
+    blocks = {"blocks": jobs * budget + 1, "block_interference_w": [0, 1e-12]}
+    radio |= {"access": access} | (blocks if access == "ofdma" else {"sharing": sharing})
     snapshot = make_snapshot(seed, 40, jobs, budget, fleet, bandwidth_hz=[1e6, 5e6, 2e7][seed % 3], **radio)
     snapshot = replace(
         snapshot, jobs=tuple(replace(job, download_s=0.3 * job.index * (seed % 2)) for job in snapshot.jobs)
@@ -119,6 +120,30 @@ def test_optimal_always_converges_and_keeps_the_deadline(seed, access, sharing, 
     allocation = Optimal(slack).allocate(work)
     assert allocation.failed_bands == 0
     assert work.cost(allocation).time_s <= shortest_s(work) * slack * (1 + 1e-4)
+
+
+@pytest.mark.parametrize("access", ACCESS)
+@pytest.mark.parametrize(("own", "plan"), [(3.0, {}), (1.0, {"slack": 3.0}), (1.0, {"deadline_s": 1e3})])
+def test_optimal_stretches_a_round_up_to_the_timeout_and_no_further(access, own, plan):
+    work = instance(1, access)
+    timeout_s = 1.5 * shortest_s(work)
+    cost = work.cost(Optimal(own).allocate(replace(work, round_timeout_s=timeout_s, **plan)))
+    assert 0.999 * timeout_s < cost.time_s < timeout_s
+    assert cost.energy_j == approx(work.cost(Optimal(1.5).allocate(work)).energy_j, rel=1e-3)
+
+
+@pytest.mark.parametrize("access", ACCESS)
+def test_a_straggler_does_not_take_the_others_past_the_timeout(access):
+    saved = 0
+    for seed in range(8):
+        work = instance(seed, access, jobs=3)
+        flat = work.cost(work.flat_out())
+        timeout_s = 0.9 * shortest_s(work)
+        allocation = Optimal().allocate(replace(work, round_timeout_s=timeout_s))
+        cost = work.cost(allocation)
+        assert (cost.end_s <= timeout_s).sum() >= (flat.end_s <= timeout_s).sum() > 0 == allocation.failed_bands
+        saved += cost.energy_j < 0.95 * flat.energy_j
+    assert saved > 4
 
 
 def test_what_the_plan_fixed_stays():

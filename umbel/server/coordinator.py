@@ -109,9 +109,19 @@ class Coordinator:
         channel = self._channel(key)
         granting = Granting(scenario, self._link, roster, channel, unbooked, self._prober, Round(number, self.now_s))
         snapshot = Snapshot(
-            *(number, self.now_s, tuple(views), roster.fleet, frozen(awake)),
-            *(frozen(channel.gain), self._link, frozen(channel.interference_w), frozen(blocks)),
-            *(stream(scenario.seed, "strategy", *key), self.allocator, granting.probe),
+            round=number,
+            time_s=self.now_s,
+            jobs=tuple(views),
+            fleet=roster.fleet,
+            available=frozen(awake),
+            gain=frozen(channel.gain),
+            link=self._link,
+            block_interference_w=frozen(channel.interference_w),
+            free_blocks=frozen(blocks),
+            round_timeout_s=scenario.round_timeout_s,
+            rng=stream(scenario.seed, "strategy", *key),
+            _allocator=self.allocator,
+            _prober=granting.probe,
         )
         self._price(granting.plan(snapshot, self.strategy, self.allocator))
         return True

@@ -57,6 +57,7 @@ def check_plan(snapshot: Snapshot, plan: Plan) -> Work:
         block_interference_w=snapshot.block_interference_w,
         deadline_s=plan.deadline_s,
         slack=plan.slack,
+        round_timeout_s=snapshot.round_timeout_s,
     )
 
 

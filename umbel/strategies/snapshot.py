@@ -76,6 +76,8 @@ class Snapshot:
     link: Link
     block_interference_w: Array
     free_blocks: Array
+    round_timeout_s: float | None
+    """Seconds from its grant after which a task is cut short and its update lost. None for no limit."""
     rng: np.random.Generator
     """Made from the seed and the round. Draw from it, and runs repeat and resume exactly."""
     _allocator: Allocator = field(repr=False)
@@ -99,7 +101,7 @@ class Snapshot:
         return check_plan(self, plan)
 
     def cost(self, plan: Plan, allocator: Allocator | None = None) -> Cost:
-        """Return what `plan` would cost under `allocator`, by default the run's. Asking is free."""
+        """Return what `plan` would cost uncut under `allocator`, by default the run's. Asking is free."""
         work = self.work(plan)
         return work.cost(check_allocation(self, work, (allocator or self._allocator).allocate(work)))
 

@@ -23,15 +23,30 @@ from umbel.strategies.blind import Random
 from umbel.strategies.snapshot import share_blocks
 
 ROUNDS = 6
+LOST_ROUNDS = ((), (1, 2, 3, 4), (), (2, 3, 4, 5), (3,))
+"""The rounds in which every update is lost, cell by cell."""
 
 
 def make_snapshot(
-    seed: int = 0, devices: int = 30, jobs: int = 3, budget: int = 8, fleet: dict[str, Any] | None = None, **radio: Any
+    seed: int = 0,
+    devices: int = 30,
+    jobs: int = 3,
+    budget: int = 8,
+    fleet: dict[str, Any] | None = None,
+    *,
+    round_timeout_s: float | None = None,
+    **radio: Any,
 ) -> Snapshot:
     """Return the first snapshot of a made-up cell. `fleet` and `radio` take the keys of those scenario tables."""
-    stand_in = {"name": "job", "dataset": "none", "model": "none", "target_accuracy": 1.0}
+    stand_ins = [{"name": name, "dataset": "none", "model": "none", "target_accuracy": 1.0} for name in "ab"]
     scenario = Scenario.model_validate(
-        {"seed": seed, "devices": {"count": devices, **(fleet or {})}, "radio": radio, "jobs": [stand_in]}
+        {
+            "seed": seed,
+            "round_timeout_s": round_timeout_s,
+            "devices": {"count": devices, **(fleet or {})},
+            "radio": radio,
+            "jobs": stand_ins,
+        }
     )
     rng, link, pool = stream(seed, "contract"), Link.of(scenario.radio), Fleet.draw(scenario)
     channel = Cell(scenario.radio, pool, Trace(), seed).channel(0.0, 1)
@@ -59,18 +74,33 @@ def make_snapshot(
     def probe(job: Job, asked: Array) -> Probe:
         return Probe(*stream(seed, "probe", job.name).uniform(0.1, 2, (2, devices))[:, asked])
 
-    everyone, blocks = frozen(np.ones(devices, dtype=bool)), frozen(np.arange(link.blocks))
-    radio_state = frozen(channel.gain), link, frozen(channel.interference_w), blocks
-    return Snapshot(1, 0.0, views, pool, everyone, *radio_state, stream(seed, "strategy"), FlatOut(), probe)
+    return Snapshot(
+        round=1,
+        time_s=0.0,
+        jobs=views,
+        fleet=pool,
+        available=frozen(np.ones(devices, dtype=bool)),
+        gain=frozen(channel.gain),
+        link=link,
+        block_interference_w=frozen(channel.interference_w),
+        free_blocks=frozen(np.arange(link.blocks)),
+        round_timeout_s=scenario.round_timeout_s,
+        rng=stream(seed, "strategy"),
+        _allocator=FlatOut(),
+        _prober=probe,
+    )
 
 
 def check_strategy(make: Callable[[], Strategy], allocator: Callable[[], Allocator] = FlatOut) -> None:
     """Raise unless plans are legal, repeat under the same seed, and stay the same after a checkpoint.
 
-    The cells cover every access scheme, scarce and absent devices, devices without data, lost updates and ended jobs.
+    The cells cover every access scheme, scarce and absent devices, devices without data, ended jobs, timeouts that
+    some or no tasks can keep, lost updates, and rounds in which every update is lost.
     """
     for case, (first, second) in enumerate(zip(_cells(), _cells(), strict=True)):
-        plain, resumed = list(_play(make, allocator, first, False)), list(_play(make, allocator, second, True))
+        lost_rounds = LOST_ROUNDS[case % len(LOST_ROUNDS)]
+        plain = list(_play(make, allocator, first, lost_rounds, resume=False))
+        resumed = list(_play(make, allocator, second, lost_rounds, resume=True))
         if plain != resumed:
             raise AssertionError(
                 f"cell {case}: a second run, restored from a checkpoint before each round, planned differently. "
@@ -85,22 +115,25 @@ def check_allocator(make: Callable[[], Allocator]) -> None:
 
 def _cells() -> Iterator[Snapshot]:
     sizes = itertools.cycle([(12, 3, 3), (5, 3, 4), (1, 1, 2)])
-    for seed, (access, sharing) in enumerate(
-        itertools.product(("noma", "fdma", "tdma", "ofdma"), ("per-job", "shared"))
-    ):
-        blocks = 2 if sharing == "shared" else 7
-        radio: dict[str, Any] = {
-            "access": access,
-            "sharing": sharing,
-            "blocks": blocks,
-            "block_interference_w": [1e-14, 1e-12],
-        }
-        yield make_snapshot(seed, *next(sizes), fleet={"min_power_w": 0.01 * (seed % 2)}, **radio)
+    radios: list[dict[str, Any]] = [
+        {"access": access, "sharing": sharing}
+        for access, sharing in itertools.product(("noma", "fdma", "tdma"), ("per-job", "shared"))
+    ]
+    radios += [{"access": "ofdma", "blocks": blocks, "block_interference_w": [1e-14, 1e-12]} for blocks in (7, 2)]
+    timeouts_s = (0.5, None, None, None, 1e-4, 2.0, 0.3, None)
+    for seed, (radio, timeout_s) in enumerate(zip(radios, timeouts_s, strict=True)):
+        fleet = {"min_power_w": 0.01 * (seed % 2)}
+        yield make_snapshot(seed, *next(sizes), fleet=fleet, round_timeout_s=timeout_s, **radio)
 
 
 def _play(
-    make: Callable[[], Strategy], allocate: Callable[[], Allocator], cell: Snapshot, resume: bool
+    make: Callable[[], Strategy],
+    allocate: Callable[[], Allocator],
+    cell: Snapshot,
+    lost_rounds: tuple[int, ...],
+    resume: bool,
 ) -> Iterator[Any]:
+    limit_s = cell.round_timeout_s or np.inf
     strategy, allocator, rng = make(), allocate(), stream(len(cell.fleet), "play")
     spared = np.arange(len(cell.fleet)) == 0
     jobs = {
@@ -127,17 +160,30 @@ def _play(
         yield work.job.tolist(), work.device.tolist(), work.samples.tolist(), cost.end_s.tolist(), cost.energy_j
         outcomes = []
         for task, (index, device) in enumerate(zip(work.job.tolist(), work.device.tolist(), strict=True)):
-            spent = int(work.samples[task]), cost.end_s[task], cost.compute_j[task] + cost.upload_j[task]
-            loss, drop, signature = rng.uniform(0.1, 2), rng.uniform(-0.1, 1), rng.normal(size=10)
-            lost = Outcome(f"job{index}", device, "dropout", *spent, np.nan, np.nan, np.nan, np.empty(0))
-            done = Outcome(f"job{index}", device, "ok", *spent, loss, drop, loss, signature)
-            outcomes.append(lost if rng.random() < 0.2 else done)
-        strategy.observe(Feedback(round_, cost.time_s, tuple(outcomes)))
+            done = min(limit_s / cost.end_s[task], 1.0)
+            outcome = Outcome(
+                job=f"job{index}",
+                device=device,
+                status="timeout" if done < 1 else "dropout",
+                samples=int(work.samples[task] * done),
+                time_s=cost.end_s[task] * done,
+                energy_j=(cost.compute_j[task] + cost.upload_j[task]) * done,
+                loss=np.nan,
+                loss_drop=np.nan,
+                loss_rms=np.nan,
+                signature=np.empty(0),
+            )
+            if done == 1 and round_ not in lost_rounds and rng.random() > 0.2:
+                loss, drop, signature = rng.uniform(0.1, 2), rng.uniform(-0.1, 1), rng.normal(size=10)
+                outcome = replace(outcome, status="ok", loss=loss, loss_drop=drop, loss_rms=loss, signature=signature)
+            outcomes.append(outcome)
+        strategy.observe(Feedback(round_, min(cost.time_s, limit_s), tuple(outcomes)))
         for job in (job for job in live if job.index in work.job):
             trained = np.isin(np.arange(len(spared)), work.device[work.job == job.index])
+            updated = any((outcome.job, outcome.status) == (job.name, "ok") for outcome in outcomes)
             jobs[job.name] = replace(
                 job,
-                gaps=frozen(np.append(job.gaps, job.gap * rng.uniform(0.6, 1.1))),
+                gaps=frozen(np.append(job.gaps, job.gap * (rng.uniform(0.6, 1.1) if updated else 1.0))),
                 rounds_left=job.rounds_left - 1,
                 turns=frozen(job.turns + trained),
                 last_round=frozen(np.where(trained, job.rounds + 1, job.last_round)),

@@ -8,6 +8,14 @@ from umbel.arrays import Array
 from umbel.radio.access import Link, Signals
 from umbel.radio.cost import bill
 
+HEADROOM = 1e-5
+"""Plans aim this share ahead of a timeout, so that neither rounding nor a solver's tolerance loses an update."""
+
+
+def in_time(time_s: float, timeout_s: float) -> bool:
+    """Tell whether a round of `time_s` is safe from the timeout."""
+    return time_s <= timeout_s * (1 - HEADROOM / 2)
+
 
 @dataclass(frozen=True)
 class Allocation:
@@ -68,6 +76,8 @@ class Work:
     block_interference_w: Array
     deadline_s: float | None
     slack: float | None
+    round_timeout_s: float | None
+    """A task that has not ended by then is lost."""
 
     def flat_out(self) -> Allocation:
         return Allocation(self.max_cpu_hz, self.max_power_w)

@@ -87,6 +87,14 @@ class Groups:
                 shortest_s = brentq(_excess, shortest_s, longest_s * (1 + 1e-9), (chain,), xtol=1e-300, rtol=1e-11)
         return shortest_s
 
+    def can_meet(self, deadline_s: float) -> Array:
+        """Return which rows can end by the deadline."""
+        able = self.flat_out_s() <= deadline_s
+        if self.access == "noma":
+            for row in np.flatnonzero(~able):
+                able[row] = self.rows(np.array([row])).shortest_s() <= deadline_s
+        return able
+
     def least_power_w(self, deadline_s: float) -> Array:
         """Return the least powers that meet the deadline at top frequency. TDMA has none, and gets the most."""
         if self.access == "tdma":

@@ -11,6 +11,7 @@ from umbel.arrays import Array
 from umbel.strategies import Allocation, Allocator, Work
 from umbel.strategies.allocators.groups import Groups
 from umbel.strategies.allocators.interior import least_energy_power_w
+from umbel.strategies.work import HEADROOM, in_time
 
 ROOM = 1e-6
 """The shortest round is stretched by this share, since the solver needs an interior to move in."""
@@ -23,19 +24,66 @@ class Optimal(Allocator):
     slack: Annotated[float, Field(ge=1, le=1000)] = 1.0
 
     def allocate(self, work: Work) -> Allocation:
-        block = _fastest_blocks(work)
-        groups = Groups.of(work, interference_w=work.interference_w(block) if work.link.blocks else 0.0)
-        least_s = groups.shortest_s()
-        wanted_s = least_s * (work.slack or self.slack) if work.deadline_s is None else work.deadline_s
-        deadline_s = max(wanted_s, least_s * (1 + ROOM))
+        problem, timeout_s = Problem(work), work.round_timeout_s
+        wanted_s = problem.shortest_s * (work.slack or self.slack) if work.deadline_s is None else work.deadline_s
+        allocation = problem.solve(wanted_s)
+        if timeout_s is None or in_time(max(wanted_s, problem.shortest_s * (1 + ROOM)), timeout_s):
+            return allocation
+        # On the timeline, or at its lower limits, a round may end well before its deadline.
+        if in_time(work.cost(allocation).time_s, timeout_s):
+            return allocation
+        return problem.solve_within(timeout_s * (1 - HEADROOM))
+
+
+class Problem:
+    """One plan's allocation, for any deadline. `shortest_s` is the shortest round by Eq. 6, on `fastest_blocks`."""
+
+    def __init__(self, work: Work) -> None:
+        self._work, self.fastest_blocks = work, _fastest_blocks(work)
+        self._groups = _laid_out(work, self.fastest_blocks)
+        self.shortest_s = self._groups.shortest_s()
+
+    def solve(self, deadline_s: float) -> Allocation:
+        """Return the least energy that meets the deadline, or that of the shortest round."""
+        work, block, groups = self._work, self.fastest_blocks, self._groups
+        deadline_s = max(deadline_s, self.shortest_s * (1 + ROOM))
         if work.link.blocks and (work.block < 0).any():
             block = _cheapest_blocks(work, deadline_s)
-            groups = Groups.of(work, interference_w=work.interference_w(block))
-        settings = np.empty((2, len(block)))
-        *values, solved = _settings(groups, deadline_s)
-        settings[:, groups.task[groups.real]] = np.array(values)[:, groups.real]
-        failed_bands = len(set(work.band[groups.task[~solved, 0]].tolist()))
-        return Allocation(settings[0], settings[1], block, len(set(work.band.tolist())), failed_bands)
+            groups = _laid_out(work, block)
+        return _allocation(work, groups, block, deadline_s)
+
+    def solve_within(self, limit_s: float) -> Allocation:
+        """Return an allocation for a limit after which updates are lost.
+
+        In the shortest round all tasks end together, so one straggler would lose every update. Tasks that depend on
+        one another and cannot all keep the limit run flat out instead, and the others keep it.
+        """
+        work, block, reach_s = self._work, self.fastest_blocks, limit_s / (1 + ROOM)
+        if self.shortest_s <= reach_s:
+            return self.solve(limit_s)
+        if work.link.blocks and (work.block < 0).any():
+            block = _timeliest_blocks(work, reach_s)
+        groups = _laid_out(work, block)
+        return _allocation(work, groups.rows(groups.can_meet(reach_s)), block, limit_s)
+
+
+def _laid_out(work: Work, block: Array) -> Groups:
+    return Groups.of(work, interference_w=work.interference_w(block) if work.link.blocks else 0.0)
+
+
+def _allocation(work: Work, groups: Groups, block: Array, deadline_s: float) -> Allocation:
+    """Give the tasks of `groups` their least energy. Any other runs flat out."""
+    settings = np.array([work.max_cpu_hz, work.max_power_w])
+    *values, solved = _settings(groups, deadline_s)
+    settings[:, groups.task[groups.real]] = np.array(values)[:, groups.real]
+    band = work.band[groups.task[:, 0]]
+    return Allocation(
+        cpu_hz=settings[0],
+        power_w=settings[1],
+        block=block,
+        solved_bands=len(set(band.tolist())),
+        failed_bands=len(set(band[~solved].tolist())),
+    )
 
 
 def _settings(groups: Groups, deadline_s: float) -> tuple[Array, Array, Array]:
@@ -72,11 +120,19 @@ def _fastest_blocks(work: Work) -> Array:
 
 def _cheapest_blocks(work: Work, deadline_s: float) -> Array:
     tasks, blocks, pairs = _pairings(work)
-    in_time = pairs.flat_out_s() <= deadline_s / (1 + ROOM / 2)
-    pairs = pairs.rows(in_time)
+    timely = pairs.flat_out_s() <= deadline_s / (1 + ROOM / 2)
+    pairs = pairs.rows(timely)
     cpu_hz, power_w, _ = _settings(pairs, deadline_s)
-    energy_j = np.full(len(in_time), np.inf)
-    energy_j[in_time] = (pairs.capacitance * pairs.cycles * cpu_hz**2 + power_w * pairs.upload_s(power_w))[:, 0]
+    energy_j = np.full(len(timely), np.inf)
+    energy_j[timely] = (pairs.capacitance * pairs.cycles * cpu_hz**2 + power_w * pairs.upload_s(power_w))[:, 0]
     block = work.block.copy()
     block[tasks] = blocks[linear_sum_assignment(energy_j.reshape(len(tasks), -1))[1]]
+    return block
+
+
+def _timeliest_blocks(work: Work, deadline_s: float) -> Array:
+    """Return blocks on which as many tasks as possible can meet the deadline."""
+    tasks, blocks, pairs = _pairings(work)
+    block = work.block.copy()
+    block[tasks] = blocks[linear_sum_assignment(~pairs.can_meet(deadline_s).reshape(len(tasks), -1))[1]]
     return block
