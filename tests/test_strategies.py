@@ -1,15 +1,18 @@
 import itertools
+import math
 from dataclasses import replace
 
 import numpy as np
 import pytest
+from cells import RADIOS, play, troubled
 from hypothesis import given
 from hypothesis import strategies as st
+from oracle import CUT_SHORT, audit
 from pytest import approx
 
 from umbel.errors import PlanError
 from umbel.strategies import Feedback, Outcome, Plan, Selector, Task, oort, registry
-from umbel.strategies.blind import RoundRobin
+from umbel.strategies.blind import Random, RoundRobin
 from umbel.strategies.bods import Bods
 from umbel.strategies.fedcs import FedCS
 from umbel.strategies.gradient import solve_milp, solve_sweep
@@ -45,6 +48,39 @@ def test_the_contract_catches_hidden_randomness_and_illegal_plans():
         check_strategy(Unseeded)
     with pytest.raises(PlanError, match="budget"):
         check_strategy(Greedy)
+
+
+def test_the_contract_brings_timeouts_and_rounds_without_an_update():
+    seen = set()
+
+    class Watching(Random):
+        def plan(self, snapshot):
+            self.timeout_s = snapshot.round_timeout_s or math.inf
+            return super().plan(snapshot)
+
+        def observe(self, feedback):
+            assert feedback.time_s <= self.timeout_s
+            if len(feedback.outcomes) > 4:
+                seen.add(frozenset(outcome.status for outcome in feedback.outcomes))
+
+    check_strategy(Watching)
+    assert {"dropout"} in seen and {"timeout"} in seen and any({"ok", "timeout"} <= statuses for statuses in seen)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", [name for name in registry.built_in("strategy") if name != "gradient-milp"])
+def test_every_strategy_survives_a_hostile_cell(tmp_path, name):
+    cases = [
+        (9, {"dropout": 1.0}, {}, lambda rounds: 1.0),
+        (9, {}, {"round_timeout_s": 1e-9}, lambda rounds: 1.0),
+        (1, {"dropout": 0.7}, {}, lambda rounds: math.nan),
+        (9, {"battery_j": 1e-3}, {}, lambda rounds: 1.0),
+        (9, {}, {}, lambda rounds: math.nan if rounds % 2 else 10.0**rounds),
+    ]
+    for seed, ((devices, fleet, top, loss), radio) in enumerate(zip(cases, RADIOS.values(), strict=True)):
+        scenario = troubled(tmp_path, seed, radio, CUT_SHORT, devices=devices) | {"strategy": name, "allocator": "max"}
+        scenario["devices"] |= {"battery_j": 50.0} | fleet
+        audit(play(tmp_path / str(seed), scenario | top, loss=loss).path)
 
 
 @given(st.integers(0, 10**6), st.integers(1, 5), st.integers(1, 15))
@@ -129,11 +165,12 @@ def test_fedcs_takes_two_and_refuses_the_third():
     assert snapshot.cost(plan).time_s == approx(6)
 
 
-@pytest.mark.parametrize("overlap", ["worst-case", "timeline"])
-@pytest.mark.parametrize("access", ["noma", "fdma", "tdma", "ofdma"])
-def test_fedcs_chooses_as_if_it_tried_every_candidate_each_time(access, overlap):
+@pytest.mark.parametrize(
+    "radio", [{"overlap": "timeline"}, *({"access": a} for a in ("noma", "fdma", "tdma", "ofdma"))]
+)
+def test_fedcs_chooses_as_if_it_tried_every_candidate_each_time(radio):
     for seed in range(5):
-        snapshot = make_snapshot(seed, devices=16, jobs=1, access=access, overlap=overlap, bandwidth_hz=1e6)
+        snapshot = make_snapshot(seed, devices=16, jobs=1, bandwidth_hz=1e6, **radio)
         job, chosen = snapshot.jobs[0], []
         left = np.argsort(snapshot.solo(job).end_s).tolist()
         while len(chosen) < job.budget:
@@ -191,7 +228,7 @@ def test_an_illegal_plan_names_its_constraint(tasks, complaint):
     st.sampled_from(list(registry.built_in("strategy"))), st.integers(0, 10**6), st.integers(1, 14), st.integers(1, 4)
 )
 def test_plans_keep_every_budget(name, seed, devices, jobs):
-    snapshot = make_snapshot(seed, devices, jobs, seed % 5 + 1, access=["noma", "ofdma"][seed % 2], blocks=5)
+    snapshot = make_snapshot(seed, devices, jobs, seed % 5 + 1, **[{}, {"access": "ofdma", "blocks": 5}][seed % 2])
     tasks = registry.find_class("strategy", name)().plan(snapshot).tasks
     assert 0 < len({task.device for task in tasks}) == len(tasks) <= (snapshot.link.blocks or devices)
     assert all(sum(task.job.name == job.name for task in tasks) <= job.max_devices for job in snapshot.jobs)

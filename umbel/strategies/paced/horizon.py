@@ -1,6 +1,7 @@
 """How many devices and steps each job gets, and how long a round lasts, if all jobs are to end together cheaply."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -87,6 +88,19 @@ class Options:
     def least_s(self) -> Array:
         return self.fixed_s + self.upload_s + self.cycles / self.cpu_hz[1]
 
+    def within(self, limit_s: float) -> "Options":
+        """Return the ways that fit a round of `limit_s`, which must be longer than the download.
+
+        If none does on typical devices, the quickest is taken to fit on better ones, with less work.
+        """
+        least_s, ways = self.least_s, self
+        if not (fits := least_s <= limit_s).any():
+            fits = np.arange(len(least_s)) == least_s.argmin()
+            share = 0.99 * (limit_s - self.fixed_s) / (least_s.min() - self.fixed_s)
+            ways = replace(self, cycles=self.cycles * share, upload_s=self.upload_s * share)
+        kept: dict[str, Any] = {key: value[fits] for key, value in vars(ways).items() if isinstance(value, np.ndarray)}
+        return replace(ways, **kept)
+
     def energy_j(self, round_s: Array) -> Array:
         """Return the energy of each way (columns) in rounds of each length (rows). Infinite where it does not fit."""
         compute_s = np.maximum(round_s[:, None] - self.fixed_s - self.upload_s, 1e-30)
@@ -96,12 +110,15 @@ class Options:
 
 
 def look_ahead(
-    options: list[Options], remaining: list[float], rounds_left: list[float], price_w: float
+    options: list[Options], remaining: list[float], rounds_left: list[float], price_w: float, limit_s: float = np.inf
 ) -> tuple[float, list[int]]:
-    """Return the round length and each job's way that minimise energy + `price_w` × time until the last job ends."""
+    """Return the round length and each job's way that minimise energy + `price_w` × time until the last job ends.
+
+    Every way must fit a round of `limit_s`, and no round is longer.
+    """
     needs = [left / ways.progress for ways, left in zip(options, remaining, strict=True)]
     shortest_s, longest_s = (max(pick(ways.least_s) for ways in options) for pick in (np.min, np.max))
-    round_s = np.geomspace(shortest_s * 1.001, longest_s * 4, 96)
+    round_s = np.minimum(np.geomspace(shortest_s * 1.001, longest_s * 4, 96), limit_s)
     horizon = np.geomspace(max(need.min() for need in needs) * 1.001, max(need.max() for need in needs) * 1.002, 64)
     total_j, tables = price_w * round_s[:, None] * horizon, []
     for ways, need, limit in zip(options, needs, rounds_left, strict=True):

@@ -29,7 +29,8 @@ class Record:
     def remaining(self, job: Job, ordinary_round: float) -> float:
         """Estimate the work left, by extending the gap's fall against the logarithm of the work done."""
         done = np.array(self.progress) + ordinary_round
-        recent = done >= done[-1] / 2
+        moved = np.diff(done, prepend=0.0) > 0  # A round that brought no update says nothing about the gap's fall.
+        recent = moved & (done >= done[-1] / 2)
         low, high = REMAINING_BOUNDS
         ratio = high
         if recent.sum() >= 4:

@@ -1,14 +1,17 @@
+import math
 from dataclasses import dataclass, replace
 from typing import Annotated
 
 import numpy as np
 from pydantic import Field
 
+from umbel.arrays import Array
 from umbel.strategies import Feedback, Job, Plan, Snapshot, Strategy, Task
-from umbel.strategies.allocators.optimal import Optimal
+from umbel.strategies.allocators.optimal import Problem
 from umbel.strategies.paced.choice import Demand, choose
 from umbel.strategies.paced.horizon import Options, look_ahead, worth
 from umbel.strategies.paced.record import Record
+from umbel.strategies.paced.timeout import fitted, keeps_timeout, last_resort, limit_s, quick_enough
 
 LANES = 5.6
 """A second is priced at what this many typical devices per heavy job would save by taking it."""
@@ -33,32 +36,53 @@ class Paced(Strategy):
 
     def plan(self, snapshot: Snapshot) -> Plan:
         snapshot = replace(snapshot, jobs=tuple(j for j in snapshot.jobs if j.budget and len(snapshot.candidates(j))))
+        for job in snapshot.jobs:
+            self.records.setdefault(job.name, Record(np.zeros(len(snapshot.fleet))))
+        able = {job: snapshot.candidates(job) for job in snapshot.jobs}
+        demands = self._demands(snapshot, able, math.inf)
+        if any(demand.round_s > limit_s(snapshot) for demand in demands.values()):
+            able = {job: devices for job in snapshot.jobs if len(devices := quick_enough(snapshot, job))}
+            demands = self._demands(replace(snapshot, jobs=tuple(able)), able, limit_s(snapshot)) if able else {}
+        tasks: list[Task] = []
+        for job, demand in demands.items():
+            free = np.setdiff1d(able[job], [task.device for task in tasks], assume_unique=True)
+            if len(free):
+                devices, samples = choose(snapshot, job, free, demand, self.records[job.name], self.balance)
+                tasks += [Task(job, *task) for task in zip(devices.tolist(), samples.tolist(), strict=True)]
+        plan = self._plan(snapshot, tasks)
+        for job in snapshot.jobs:
+            if len(samples := np.array([task.samples for task in plan.tasks if task.job is job])):
+                batch = demands[job].batch if job in demands else samples.max()
+                self.records[job.name].planned = float(worth(max(samples.mean() / batch, 1), batch, len(samples)))
+        return plan
+
+    def _demands(self, snapshot: Snapshot, able: dict[Job, Array], longest_s: float) -> dict[Job, Demand]:
+        """Look ahead over rounds of up to `longest_s`. The job that needs the fastest devices comes first."""
         jobs, options, remaining, limits = snapshot.jobs, [], [], []
         for job in jobs:
-            record, able = (
-                self.records.setdefault(job.name, Record(np.zeros(len(snapshot.fleet)))),
-                snapshot.candidates(job),
-            )
-            ordinary, fewest = _ordinary_round(job), FEWEST_DEVICES if self.fewer_devices else job.budget
-            options.append(Options.of(snapshot, job, able, record.care(job, ordinary), fewest))
+            record, ordinary = self.records[job.name], _ordinary_round(job)
+            fewest = FEWEST_DEVICES if self.fewer_devices else job.budget
+            option = Options.of(snapshot, job, able[job], record.care(job, ordinary), fewest)
+            options.append(option.within(longest_s) if longest_s < math.inf else option)
             remaining.append(record.remaining(job, ordinary) if self.foresight else record.progress[-1] + 3 * ordinary)
             limits.append(job.rounds_left * remaining[-1] / max(1.5 * remaining[-1], 1.2 * record.progress[-1]))
         self.price_w = self.price_w or self._price_w(snapshot, options, remaining, limits)
-        round_s, ways = look_ahead(options, remaining, limits, self.price_w)
+        round_s, ways = look_ahead(options, remaining, limits, self.price_w, longest_s)
 
         demands = [self._demand(option, way, round_s) for option, way in zip(options, ways, strict=True)]
         loads = [
             option.cycles[way] / demand.compute_s for option, way, demand in zip(options, ways, demands, strict=True)
         ]
-        tasks: list[Task] = []
-        for place in np.argsort(loads, kind="stable")[::-1]:  # The job that needs the fastest devices chooses first.
-            job, demand, record = jobs[place], demands[place], self.records[jobs[place].name]
-            free = np.setdiff1d(snapshot.candidates(job), [task.device for task in tasks], assume_unique=True)
-            if len(free):
-                devices, samples = choose(snapshot, job, free, demand, record, self.balance)
-                tasks += [Task(job, *task) for task in zip(devices.tolist(), samples.tolist(), strict=True)]
-                record.planned = float(worth(max(samples.mean() / demand.batch, 1), demand.batch, len(devices)))
-        return Plan(tasks, slack=self._slack(snapshot, tasks))
+        return {jobs[place]: demands[place] for place in np.argsort(loads, kind="stable")[::-1]}
+
+    def _plan(self, snapshot: Snapshot, tasks: list[Task]) -> Plan:
+        """Give the tasks their slack, after cutting them down if the run's allocator would let them time out."""
+        if tasks and keeps_timeout(snapshot, plan := Plan(tasks, slack=self._slack(snapshot, tasks))):
+            return plan
+        if not (tasks := fitted(snapshot, tasks)):
+            return Plan(last_resort(snapshot), slack=1.0)
+        plan = Plan(tasks, slack=self._slack(snapshot, tasks))
+        return plan if plan.slack == 1 or keeps_timeout(snapshot, plan) else Plan(tasks, slack=1.0)
 
     def observe(self, feedback: Feedback) -> None:
         for name in {outcome.job for outcome in feedback.outcomes}:
@@ -97,21 +121,29 @@ class Paced(Strategy):
         )
 
     def _slack(self, snapshot: Snapshot, tasks: list[Task]) -> float:
-        """Walk from the last round's slack to the one of least priced cost, which is convex in the deadline."""
+        """Walk from the last round's slack to the one of least priced cost, which is convex in the deadline.
+
+        The walk ends at the slack that fills the timeout.
+        """
         work, costs = snapshot.work(Plan(tasks)), {}
+        problem = Problem(work)
+        if (most := limit_s(snapshot) / problem.shortest_s) <= SLACKS[0]:
+            return max(most, 1.0)
+        slacks = np.minimum(SLACKS[: np.searchsorted(SLACKS, most) + 1], most)
+        self.slack_place = min(self.slack_place, len(slacks) - 1)
 
         def priced_j(place: int) -> float:
             if place not in costs:
-                cost = work.cost(Optimal(float(SLACKS[place])).allocate(work))
+                cost = work.cost(problem.solve(problem.shortest_s * float(slacks[place])))
                 costs[place] = cost.energy_j + self.price_w * cost.time_s
             return costs[place]
 
         for step in (-1, 1):
-            while 0 <= (place := self.slack_place + step) < len(SLACKS) and priced_j(place) < priced_j(
+            while 0 <= (place := self.slack_place + step) < len(slacks) and priced_j(place) < priced_j(
                 self.slack_place
             ):
                 self.slack_place = place
-        return float(SLACKS[self.slack_place])
+        return float(slacks[self.slack_place])
 
 
 def _ordinary_round(job: Job) -> float:
