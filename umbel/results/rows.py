@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+CUT_SHORT = ("timeout", "left", "battery")
+"""The statuses of tasks that ended before their upload did."""
+
 
 @dataclass
 class TaskRow:

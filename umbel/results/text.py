@@ -70,6 +70,8 @@ def run_notes(result: Result) -> list[str]:
         notes.append(f"Tasks lost and still charged: {', '.join(lost)}.")
     if (bands := summary["allocator_bands"])["failed"]:
         notes.append(f"The allocator's solver failed on {bands['failed']} of {bands['solved']} bands.")
+    if (deadlines := summary.get("deadlines")) and deadlines["missed"]:
+        notes.append(_missed_deadlines(**deadlines))
     if summary["idle_j"]:
         notes.append(f"The total includes {number(summary['idle_j'])} J of idle energy.")
     if summary["timing"] == "measured":
@@ -77,6 +79,18 @@ def run_notes(result: Result) -> list[str]:
     if summary.get("assignments_held_fixed"):
         notes.append(f"Assignments were held fixed, from {summary['learning_from']}. A new run might choose others.")
     return notes
+
+
+def _missed_deadlines(given: int, missed: int, impossible: int) -> str:
+    sentences = [f"The plan's deadline was missed in {missed} of the {given} rounds that had one."]
+    if impossible:
+        sentences.append(f"In {impossible}, it was shorter than the shortest possible round.")
+    if missed > impossible:
+        sentences.append(
+            f"In {missed - impossible}, the radio model allowed it, but the allocator did not keep it "
+            "or other jobs were in the way."
+        )
+    return " ".join(sentences)
 
 
 def run_table(result: Result) -> str:

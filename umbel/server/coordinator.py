@@ -49,6 +49,7 @@ class Coordinator:
         self._closed: list[Round] = []  # Kept while they overlap a running upload.
         self._statuses: Counter[str] = Counter()
         self._bands = {"solved": 0, "failed": 0}
+        self._deadlines = Counter(given=0, missed=0, impossible=0)
 
     def unfinished(self) -> list[int]:
         standing = enumerate(self.progress.values())
@@ -170,6 +171,7 @@ class Coordinator:
         self._bands["solved"] += round_.solved_bands
         self._bands["failed"] += round_.failed_bands
         trained, ledger = [row for row in rows if row.kind == "train"], []
+        self._deadlines.update(round_.due.verdicts(trained) if round_.due else [])
         for job in (job for job in self.scenario.jobs if any(row.job == job.name for row in rows)):
             progress, own = self.progress[job.name], [row for row in trained if row.job == job.name]
             if own:
@@ -209,6 +211,7 @@ class Coordinator:
             "jobs": {name: job.summary() for name, job in self.progress.items()},
             "tasks": dict(self._statuses),
             "allocator_bands": self._bands,
+            "deadlines": dict(self._deadlines),
             "asynchronous": self.strategy.asynchronous,
             "timing": self.scenario.timing,
             "energy": "modelled",
@@ -222,6 +225,7 @@ class Coordinator:
             "rounds": [list(map(asdict, self._running)), list(map(asdict, self._closed))],
             "statuses": dict(self._statuses),
             "bands": self._bands,
+            "deadlines": dict(self._deadlines),
         }
 
     def set_state(self, state: dict[str, Any]) -> None:
@@ -230,6 +234,7 @@ class Coordinator:
         self.roster.usage = Usage(**state["usage"])
         self._running, self._closed = (list(map(Round.from_plain, rounds)) for rounds in state["rounds"])
         self._statuses, self._bands = Counter(state["statuses"]), state["bands"]
+        self._deadlines = Counter(state.get("deadlines", self._deadlines))
 
 
 def _outcome(row: TaskRow, details: Details) -> Outcome:

@@ -16,6 +16,7 @@ from umbel.radio.cell import Channel
 from umbel.results.rows import TaskRow
 from umbel.scenario import Scenario
 from umbel.server.air import Grant
+from umbel.server.deadlines import Deadline
 from umbel.server.roster import Roster
 from umbel.strategies import Allocator, Job, Probe, Snapshot, Strategy
 from umbel.strategies.check import check_allocation
@@ -38,6 +39,8 @@ class Round:
     plan_wall_s: float = 0.0
     deadline_s: float | None = None
     slack: float | None = None
+    due: Deadline | None = None
+    """What `deadline_s` or `slack` comes to."""
     solved_bands: int = 0
     failed_bands: int = 0
 
@@ -57,7 +60,8 @@ class Round:
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> Self:
         grants = [Grant(**grant | {"row": TaskRow(**grant["row"])}) for grant in plain["grants"]]
-        return replace(cls(**plain), probes=[TaskRow(**row) for row in plain["probes"]], grants=grants)
+        due = Deadline(**plain["due"]) if plain.get("due") else None
+        return replace(cls(**plain), probes=[TaskRow(**row) for row in plain["probes"]], grants=grants, due=due)
 
 
 @dataclass
@@ -115,6 +119,7 @@ class Granting:
         round_, blocks = self.round, work.blocks(allocation)
         round_.plan_wall_s += time.perf_counter() - began_s
         round_.deadline_s, round_.slack = (None if v is None else float(v) for v in (work.deadline_s, work.slack))
+        round_.due = Deadline.of(work, self.scenario.timing)
         round_.solved_bands, round_.failed_bands = int(allocation.solved_bands), int(allocation.failed_bands)
         jobs, dropout = {job.index: job for job in snapshot.jobs}, self.scenario.devices.dropout
         fixed = {task.device: [key for key in SETTINGS if getattr(task, key) is not None] for task in plan.tasks}

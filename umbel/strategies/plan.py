@@ -31,7 +31,7 @@ class Plan:
 
     tasks: Sequence[Task]
     deadline_s: float | None = None
-    """Seconds from the round's start. One that cannot be met gives the shortest round."""
+    """Seconds from the grant, which follows any probes. One that cannot be met gives the shortest round."""
     slack: float | None = None
     """The deadline as a multiple of the shortest possible round."""
 
