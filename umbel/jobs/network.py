@@ -95,7 +95,7 @@ class Network:
             self._materialise()
         self.model.train()  # It may freeze layers.
         self.weights = Weights(self.model, spec.moving)
-        self._start = Start([self.model, self._given_loss, *self.augmentations, self.metric], self.weights.tensors)
+        self._start = Start(self.model, [self._given_loss, *self.augmentations, self.metric], self.weights.tensors)
 
     def _materialise(self) -> None:
         """Give lazy layers their first pass. One that runs only in training needs a second, which spares the norms."""

@@ -12,7 +12,7 @@ import sys
 import sysconfig
 from argparse import Namespace
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from types import FunctionType, MemberDescriptorType, ModuleType, SimpleNamespace
@@ -56,30 +56,35 @@ def seed_torch(seed: int) -> None:
 
 
 class Start:
-    """What can be reached from `roots` now: attributes, containers, tensors, generators, closures and globals.
+    """What a model and functions can reach now: attributes, containers, tensors, generators, closures and globals.
 
     The values of the tensors in `others` are somebody else's to restore.
     """
 
-    def __init__(self, roots: Iterable[Any], others: Iterable[Tensor]) -> None:
-        self.complete = True
-        """False if something was met that cannot be wound back, as an iterator cannot."""
+    def __init__(self, model: nn.Module, functions: Sequence[Any], others: Iterable[Tensor]) -> None:
         self.tensors: list[Tensor] = []
         self._steps: list[Callable[[], Any]] = []
         self._empty: list[Any] = []
-        self._others, self._names = {id(tensor) for tensor in others}, set[str]()
+        self._others, self._names, self._seen = {id(tensor) for tensor in others}, set[str](), dict[int, Any]()
+        self._own = {getattr(function, "__module__", None) for function in functions}  # Even if they are installed.
         self._libraries: list[ModuleType] = []
-        queue, seen, followed = list(roots), dict[int, Any](), set[tuple[ModuleType, str]]()
-        self._own = {root.__module__ for root in queue if isinstance(root, FunctionType)}
+        self._outside = list(functions)
+        self._walk([model])
+        self.complete = not any(map(_cannot_go_back, self._seen.values()))
+        """False if the model holds something that only building it again would reset."""
+        followed: set[tuple[ModuleType, str]] = set()
+        while self._outside:
+            self._walk([self._outside.pop() for _ in range(len(self._outside))])
+            for module, name in {(module, name) for module in self._libraries for name in self._names} - followed:
+                followed.add((module, name))
+                self._note_variable(vars(module), name)  # As in `settings.step += 1`.
+
+    def _walk(self, queue: list[Any]) -> None:
         while queue:
             value = queue.pop()
-            if id(value) not in seen and not isinstance(value, int | float | str | None):
-                seen[id(value)] = value
+            if id(value) not in self._seen and not isinstance(value, int | float | str | None):
+                self._seen[id(value)] = value
                 queue += self._note(value)
-            if not queue:  # As in `settings.step += 1`, where `settings` is a module of the user's.
-                named = {(module, name) for module in self._libraries for name in self._names} - followed
-                queue += [self._variable(vars(module), name) for module, name in named]
-                followed |= named
 
     def restore(self) -> None:
         for container in filter(None, self._empty):  # Most are a module's tables of hooks.
@@ -143,13 +148,13 @@ class Start:
             for step, following in itertools.pairwise(dis.get_instructions(code)):
                 is_log = step.opname == "LOAD_GLOBAL" and following.argval in _ONLY_ADDS  # It is never read back.
                 if step.opname in ("LOAD_GLOBAL", "STORE_GLOBAL") and not is_log:
-                    found.append(self._variable(function.__globals__, step.argval))
+                    self._note_variable(function.__globals__, step.argval)
         return found
 
-    def _variable(self, scope: dict[str, Any], name: str) -> Any:
+    def _note_variable(self, scope: dict[str, Any], name: str) -> None:
         if name in scope:
             self._steps.append(partial(scope.__setitem__, name, scope[name]))
-        return scope.get(name)
+            self._outside.append(scope[name])
 
     def _note_class(self, kind: type) -> Iterable[Any]:
         if not self._is_users(kind.__module__):
@@ -159,8 +164,6 @@ class Start:
 
     def _note_object(self, value: Any) -> Iterable[Any]:
         kind = type(value)
-        if isinstance(value, Iterator | torch.jit.ScriptModule) and not isinstance(value, io.IOBase):
-            self.complete = False
         of_process = kind.__module__.partition(".")[0] in sys.stdlib_module_names or kind.__module__[:7] == "torch._"
         if of_process and not isinstance(value, SimpleNamespace | Namespace | nn.Module):
             return ()  # Such as loggers, locks and files.
@@ -168,6 +171,10 @@ class Start:
         held = {s.__name__: getattr(value, s.__name__, _ABSENT) for s in slots if isinstance(s, MemberDescriptorType)}
         self._steps += [partial(object.__setattr__, value, *pair) for pair in held.items() if pair[1] is not _ABSENT]
         return [kind, getattr(value, "__dict__", None), *held.values()]
+
+
+def _cannot_go_back(value: Any) -> bool:
+    return isinstance(value, Iterator | torch.jit.ScriptModule) and not isinstance(value, io.IOBase)
 
 
 def _contents(container: Any) -> list[Any]:

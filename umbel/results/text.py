@@ -72,6 +72,7 @@ def run_notes(result: Result) -> list[str]:
         notes.append(f"The allocator's solver failed on {bands['failed']} of {bands['solved']} bands.")
     if (deadlines := summary.get("deadlines")) and deadlines["missed"]:
         notes.append(_missed_deadlines(**deadlines))
+    notes += summary.get("idle_settings", [])
     if summary["idle_j"]:
         notes.append(f"The total includes {number(summary['idle_j'])} J of idle energy.")
     if summary["timing"] == "measured":

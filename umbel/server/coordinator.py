@@ -20,6 +20,9 @@ from umbel.server.roster import Roster, Usage, smoothed
 from umbel.strategies import Allocator, Feedback, Outcome, Snapshot, Strategy
 from umbel.strategies.snapshot import share_blocks
 
+SAME_INSTANT = 1e-9
+"""Tasks that were given one deadline end within this share of it. A new grant must not meet the last of them."""
+
 Details = Mapping[tuple[str, int], tuple[float, Array]]
 """The `loss_rms` and `signature` of each (job, device) whose update was taken."""
 
@@ -64,6 +67,7 @@ class Coordinator:
             if waiting:
                 events_s += [self.roster.trace.next_s(True, self.now_s), *(end_s for _, end_s in self._ends_s())]
             wake_s = min((event_s for event_s in events_s if event_s > self.now_s), default=math.inf)
+            wake_s = max((event_s for event_s in events_s if wake_s <= event_s <= wake_s * (1 + SAME_INSTANT)), default=wake_s)
             if first and (not self.strategy.asynchronous or first.end_s <= wake_s):
                 return first
             if math.isinf(wake_s):

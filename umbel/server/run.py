@@ -20,7 +20,7 @@ from umbel.jobs.training import learning_rate
 from umbel.machine import settle_memory, versions
 from umbel.results.folder import RunFolder
 from umbel.results.reading import is_finished
-from umbel.results.rows import RoundRow, TaskRow
+from umbel.results.rows import CUT_SHORT, RoundRow, TaskRow
 from umbel.server import checkpoint
 from umbel.server.air import Grant
 from umbel.server.experiment import Experiment, effective
@@ -32,7 +32,7 @@ from umbel.server.transport import Transport
 WAVE_BYTES = 128 * 2**20
 """A simulation holds about this many bytes of updates at once, or two updates per worker if that is more."""
 BARREN_ROUNDS = 10
-_BY_DESIGN = ("ok", "dropout", "timeout", "left", "battery")
+_BY_DESIGN = ("ok", "dropout", *CUT_SHORT)
 
 log = logging.getLogger("umbel")
 
