@@ -14,7 +14,7 @@ from umbel.cli.deploy import deploy
 from umbel.cli.options import DataDir, RayAddress, ScenarioName, Settings, Workers, parsed
 from umbel.errors import InputError, explain
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode="rich")
 app.add_typer(deploy, name="deploy")
 
 _PLUGIN = "A name, module:Class or file.py:Class, with optional parameters: NAME(key=value)."

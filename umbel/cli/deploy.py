@@ -10,7 +10,7 @@ from umbel.cli.options import DataDir, ScenarioName, Settings, parsed
 if TYPE_CHECKING:
     from umbel.deploy.folders import Server
 
-deploy = typer.Typer(no_args_is_help=True, help="Set up and start separate hosts.", rich_markup_mode=None)
+deploy = typer.Typer(no_args_is_help=True, help="Set up and start separate hosts.", rich_markup_mode="rich")
 
 ServerFolder = Annotated[Path, typer.Argument(metavar="DIR", help="The server's folder, or the whole deployment's.")]
 
