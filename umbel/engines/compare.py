@@ -127,8 +127,13 @@ def _plan(
         slug = re.sub(r"[^A-Za-z0-9]+", "-", scenario.strategy.name.rpartition(":")[2]).strip("-")[:40]
         blind = registry.find_class("strategy", scenario.strategy.name).blind and scenario.timing == "model"
         entry = Entry(strategy, setting, seed, f"{RUNS}/{slug}-seed{seed}-{fingerprint}")
-        planned[strategy, setting, seed] = _Planned(entry, scenario, digest(learning_of(scenario)) if blind else None)
+        planned[strategy, setting, seed] = _Planned(entry, scenario, _learning(scenario) if blind else None)
     return list(planned.values())
+
+
+def _learning(scenario: Scenario) -> str:
+    dealt_by_name = any(job.hub or job.partition.kind == "natural" for job in scenario.jobs)
+    return digest([learning_of(scenario), load_fleet(scenario).names if dealt_by_name else None])
 
 
 def _shown(value: Any) -> str:

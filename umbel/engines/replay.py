@@ -96,9 +96,11 @@ class Recording(Strategy):
 def replay(source: Result, scenario: Scenario, out: Path, hold: bool) -> None:
     """Write the run that `scenario` gives with the learning of `source`.
 
-    With `hold` the assignments are those of `source`. Without, the scenario's own strategy plans, and must choose them.
+    With `hold` the assignments are those of `source`, whose devices are found by name. Without, the scenario's own
+    strategy plans, and must choose them. Devices then go by row, since a full run deals the data by row.
     """
-    began_s, recording, fleet = time.monotonic(), Recording(source), load_fleet(scenario)
+    began_s, recording = time.monotonic(), Recording(source)
+    fleet = load_fleet(scenario, source.fleet["device"].tolist() if hold else None)
     samples = {name: np.array(job["samples"]) for name, job in source.jobs.items()}
     profiles = {
         name: Profile(j["update_bits"], j["model_bits"], _score(j["initial"])) for name, j in source.jobs.items()

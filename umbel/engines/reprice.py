@@ -1,5 +1,6 @@
 """`umbel reprice`."""
 
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from umbel.engines.replay import LearningChangedError, replay
 from umbel.errors import InputError
 from umbel.inputs.differences import differences
-from umbel.inputs.fleet_file import file_digests
+from umbel.inputs.fleet_file import file_digests, rows_like
 from umbel.inputs.scenario_file import gather, load_scenario
 from umbel.results.folder import check_unused
 from umbel.results.reading import Result, load
@@ -17,15 +18,13 @@ from umbel.strategies import registry
 _COST_ONLY = ("radio", "allocator", "charge_probes", "round_timeout_s", "reply_timeout_s")
 _FLEET_ONLY = (*Limits.model_fields, "file", "trace")
 
+log = logging.getLogger("umbel")
+
 
 def learning_of(scenario: Scenario) -> dict[str, Any]:
     """Return the part of a scenario that decides what given assignments learn."""
     plain = {key: value for key, value in scenario.plain().items() if key not in _COST_ONLY}
-    by_name = any(job.partition.kind == "natural" for job in scenario.jobs)  # Then the file's names deal the data.
-    devices = {
-        key: value for key, value in plain["devices"].items() if key not in _FLEET_ONLY or (by_name and key == "file")
-    }
-    return plain | {"devices": devices}
+    return plain | {"devices": {key: value for key, value in plain["devices"].items() if key not in _FLEET_ONLY}}
 
 
 def reprice(
@@ -45,6 +44,9 @@ def reprice(
         raise InputError(f"{folder} was deployed or measured, and only a simulation by the radio model can be repriced")
     for key in (key for key in settings if key.startswith("training")):
         raise InputError(f"{key} would alter learning, which needs a new run")
+    names = source.fleet["device"].tolist()
+    if isinstance(file := settings.get("devices.file"), str):
+        rows_like(Path(file).expanduser(), names)  # Loading the scenario would tell only that the count differs.
     scenario = load_scenario(source.path / "scenario.toml", gather(None, allocator, None, settings))
     for key, old, new in differences(learning_of(source.scenario), learning_of(scenario)):
         if not key.endswith(".cycles_per_sample"):
@@ -63,8 +65,11 @@ def reprice(
         replay(source, scenario, out, hold=True)
     except LearningChangedError as error:
         raise InputError(f"the change would alter learning, and needs a new run: {error}") from None
+    result = load(out)
+    if result.fleet["device"].tolist() != names:
+        log.warning("The devices have new names, so they were matched to the run's in the order of their rows.")
     if report:
         from umbel.results.report import write_report
 
         write_report(out)
-    return load(out)
+    return result

@@ -4,6 +4,7 @@ import hashlib
 import math
 import re
 import unicodedata
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -52,12 +53,37 @@ def read_fleet_rows(file: Path) -> list[tuple[str, dict[str, float]]]:
     return list(rows.items())
 
 
-def load_fleet(scenario: Scenario) -> Fleet:
-    """Return the scenario's fleet: drawn by the seed, then revised by `devices.file`."""
-    file = scenario.devices.file
-    rows = dict(enumerate(read_fleet_rows(Path(file)))) if file else {}
+def rows_like(file: Path, names: Sequence[str]) -> list[tuple[str, dict[str, float]]]:
+    """Return a file's rows in the order of an earlier fleet's `names`.
+
+    A fleet that had only numbers takes new names row by row, unless that would give one device another's number.
+    """
+    rows = dict(read_fleet_rows(file))
+    known = set(names)
+    if rows.keys() == known:
+        return [(name, rows[name]) for name in names]
+    numbered = list(names) == list(map(str, range(len(rows))))
+    if numbered and all(new == old or new not in known for new, old in zip(rows, names, strict=True)):
+        return list(rows.items())
+    faults = {"lacks": [name for name in names if name not in rows], "adds": [n for n in rows if n not in known]}
+    listed = (
+        f"{verb} {', '.join(map(repr, found[:5]))}{' and more' * (len(found) > 5)}"
+        for verb, found in faults.items()
+        if found
+    )
+    raise InputError(f"{file} must name the run's own devices, but it {' and '.join(listed)}")
+
+
+def load_fleet(scenario: Scenario, like: Sequence[str] | None = None) -> Fleet:
+    """Return the scenario's fleet: drawn by the seed, then revised by `devices.file`.
+
+    Every draw goes by a device's number. With the names of an earlier fleet as `like`, each keeps the number it had.
+    """
+    file, rows = scenario.devices.file, []
+    if file:
+        rows = rows_like(Path(file), like) if like else read_fleet_rows(Path(file))
     with about(file or "devices"):
-        fleet = Fleet.draw(scenario, rows)
+        fleet = Fleet.draw(scenario, dict(enumerate(rows)))
     radius_m = scenario.radio.cell_radius_m
     for device in np.flatnonzero(np.hypot(fleet.x_m, fleet.y_m) > radius_m * (1 + 1e-9)):
         raise InputError(f"{file}: device {fleet.names[device]} is outside radio.cell_radius_m ({radius_m:g} m)")
