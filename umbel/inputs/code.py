@@ -9,6 +9,8 @@ from typing import Any
 
 from umbel.errors import InputError, explain, suggest
 
+FILE_MODULE = "umbel_user_"
+
 
 def is_reference(text: str) -> bool:
     return ":" in text and text.rpartition(":")[2].isidentifier()
@@ -49,7 +51,7 @@ def _load_module(name: str) -> ModuleType:
 def _load_file(file: Path) -> ModuleType:
     """Import a file under a name made from its text, so that an edit takes effect in a notebook."""
     source = file.read_bytes()
-    name = f"umbel_user_{hashlib.sha256(bytes(file) + source).hexdigest()[:16]}"
+    name = f"{FILE_MODULE}{hashlib.sha256(bytes(file) + source).hexdigest()[:16]}"
     if name not in sys.modules:
         _make_importable(file.parent)
         module = sys.modules[name] = ModuleType(name)

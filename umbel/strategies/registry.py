@@ -11,6 +11,7 @@ from umbel.errors import InputError, about, explain, suggest
 from umbel.inputs.code import find, is_reference
 from umbel.inputs.validation import complaint
 from umbel.scenario import Plugin
+from umbel.state import note_built
 
 _BUILT_IN = {
     "strategy": {
@@ -88,9 +89,11 @@ def build(kind: str, plugin: Plugin) -> Any:
             except ValidationError as error:
                 raise InputError(f"{kind}.{key}: {complaint(error.errors()[0])}") from None
     try:
-        return cls(**plugin.parameters)
+        built = cls(**plugin.parameters)
     except Exception as error:
         raise InputError(f"{kind}: {plugin.name} cannot be built:\n{explain(error)}") from error
+    note_built(built)
+    return built
 
 
 def completed(kind: str, plugin: Plugin) -> Plugin:
