@@ -15,7 +15,7 @@ __all__ = ["UnsavableError", "freeze", "note_built", "restore"]
 
 def freeze(owner: Any) -> tuple[Any, dict[str, Array]]:
     """Return what `owner.get_state()` gives, or else all its attributes. The arrays are not copied."""
-    writer = Writer(owner)
+    writer = Writer(owner, saving=True)
     try:
         if hasattr(owner, "get_state") or hasattr(owner, "set_state"):
             state = owner.get_state() if hasattr(owner, "get_state") else attributes(owner)

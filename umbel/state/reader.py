@@ -45,7 +45,9 @@ class Reader:
 
     def __init__(self, owner: Any, arrays: dict[str, Array]) -> None:
         self._owner, self._names = owner, Names(type(owner))
-        self._arrays, self._is_old = arrays, not hasattr(owner, "get_state") and not hasattr(owner, "set_state")
+        self._arrays = arrays
+        self._is_old = not hasattr(owner, "get_state") and not hasattr(owner, "set_state")
+        """Whether 0.2.0 saved the attributes. Those of a later checkpoint are read by `whole`."""
         self._memories: dict[str, Array] = {}
         self._seen: dict[int, Any] = {}
 
@@ -180,7 +182,8 @@ class Reader:
 
     def _code(self, node: Node, path: str) -> Any:
         if "named" in node:
-            return self._named(*node["named"], path)
+            module, name = node["named"]
+            return self._named(module, name, path)
         if "function" in node:
             return self._function(node, path)
         receiver = self.read(node["receiver"], path)
@@ -207,7 +210,7 @@ class Reader:
             raise refusal(path, f"a function, {name.split()[0]}, that the plug-in's code does not have, or no longer")
         # The cells come before the function, but are filled after it, since they may lead back to it.
         cells = [self._seen.setdefault(cell.get("same", cell.get("id")), CellType()) for cell in node["cells"]]
-        function = self._keep(node, FunctionType(*found, closure=tuple(cells)))
+        function = self._keep(node, FunctionType(found[0], found[1], closure=tuple(cells)))
         for cell, stored in zip(cells, node["cells"], strict=True):
             for contents in stored.get("cell", ()):
                 cell.cell_contents = self.read(contents, path)
@@ -225,7 +228,9 @@ class Reader:
             return vars(kind)["_member_map_"][node["member"]]
         if kind is type(self._owner) and self._is_old:
             raise refusal(path, f"a {name}, which a checkpoint of 0.2.0 cannot tell from the plug-in itself")
-        instance = tuple.__new__(kind, self._all(node["fields"], path)) if "fields" in node else object.__new__(kind)
-        self._keep(node, instance)
+        if "fields" in node:
+            instance = self._keep(node, tuple.__new__(kind, self._all(node["fields"], path)))
+        else:
+            instance = self._keep(node, object.__new__(kind))
         set_attributes(instance, self._each(node.get("attributes", {}), path))
         return instance

@@ -87,8 +87,9 @@ def _plugin_classes(kind: type, names: Names) -> list[type]:
 
 
 class Writer:
-    def __init__(self, owner: Any) -> None:
-        self.path = ""
+    def __init__(self, owner: Any, saving: bool = False) -> None:
+        """Only a writer that is `saving` lays sets out anew. Others just look."""
+        self.path, self._saving = "", saving
         self.code: dict[tuple[str, str], Any] = {}
         """The functions, classes and modules that were met, by name."""
         self._owner, self._names = owner, Names(type(owner))
@@ -153,11 +154,12 @@ class Writer:
 
     def _data(self, value: Any, path: str) -> Node | None:
         kind = type(value)
+        node: Node
         if isinstance(value, np.generic) and _is_numeric(value.dtype):
             return {"scalar": value.item(), "dtype": value.dtype.name}
         if kind in CONTAINERS.values():
             items, node = list(value), {"type": kind.__name__, "maxlen": getattr(value, "maxlen", None)}
-            if kind is set:  # The run that goes on and the one that resumes then iterate alike.
+            if kind is set and self._saving:  # The run that goes on and the one that resumes then iterate alike.
                 refill(value, items)
             elif kind is frozenset:
                 items, node["presized"] = _building_order(items, path)
