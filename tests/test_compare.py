@@ -78,7 +78,8 @@ def test_a_radio_sweep_trains_once_and_writes_a_full_runs_ledgers(small, run):
 
 def test_on_ray_from_the_command_line(spawn, scenario_file, tmp_path, run):
     example = tmp_path / "mine.py"
-    example.write_text(PLUGIN.format("pass"))
+    example.write_text("import torch" + PLUGIN.format("open('note').close()"))
+    (tmp_path / "note").touch()
     process = spawn(
         "compare",
         scenario_file,
@@ -97,6 +98,9 @@ def test_on_ray_from_the_command_line(spawn, scenario_file, tmp_path, run):
     assert process.returncode == 0 and "2 missed" in printed, printed
     ledger = next((tmp_path / "out").glob("*/oort-seed1-*/tasks.csv"))
     assert ledger.read_bytes() == (run(strategy="oort", seed=1).path / "tasks.csv").read_bytes()
+    assert compare(scenario_file, ["oort", "mine.py:Mine"]).reused == 4
+    (tmp_path / "note").write_text("new")
+    assert compare(scenario_file, ["oort", "mine.py:Mine"], seeds=1).reused == 1
 
 
 @pytest.mark.parametrize("strategy", ["paced+optimal", "gradient-sweep+max", "asynchronous+alternating"])

@@ -88,7 +88,8 @@ def compare(
     sweep: Annotated[list[str] | None, typer.Option("--set", metavar="KEY=V1,V2", help="Set or sweep a key.")] = None,
     baseline: Annotated[str | None, typer.Option(help="What gains are measured against. By default the first.")] = None,
     data_dir: DataDir = Path("data"),
-    out: Annotated[Path | None, typer.Option(help="The folder. Finished runs in it are reused.")] = None,
+    out: Annotated[Path | None, typer.Option(help="The folder. Unchanged runs in it are reused.")] = None,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Reuse and resume no run.")] = False,
     workers: Workers = None,
     ray_address: RayAddress = None,
     report: Report = True,
@@ -108,12 +109,13 @@ def compare(
             baseline=baseline,
             data_dir=data_dir,
             out=out,
+            fresh=fresh,
             workers=workers,
             ray_address=ray_address,
             report=report,
             on_start=progress.watch,
         )
-    print(f"{comparison}\nResults: {comparison.path}")
+    print(f"{comparison}\nReused {comparison.reused} of {len(comparison.entries)} runs.\nResults: {comparison.path}")
     failures = {entry.error: entry for entry in reversed(comparison.entries) if entry.error}
     for error, entry in failures.items():
         print(f"\n{entry.strategy} failed with seed {entry.seed} {entry.setting}\n{error}", file=sys.stderr)

@@ -11,6 +11,7 @@ from umbel.deploy.folders import Server
 from umbel.engines.direct import run_direct
 from umbel.engines.flower import run_deployed, run_simulated
 from umbel.errors import InputError, about, suggest
+from umbel.inputs.code import reference_to
 from umbel.inputs.fleet_file import load_fleet, load_trace
 from umbel.inputs.scenario_file import DEFAULT, Source, gather, label, load_scenario
 from umbel.machine import fitting_workers
@@ -52,7 +53,8 @@ def run(
     if resume and out is None:
         raise InputError("to resume, name the run's folder with --out")
     source = scenario or (Path(out or "", "scenario.toml") if resume else DEFAULT)
-    loaded = load_scenario(source, gather(_reference(strategy), _reference(allocator), seed, settings))
+    strategy, allocator = (reference_to(plugin) if plugin else None for plugin in (strategy, allocator))
+    loaded = load_scenario(source, gather(strategy, allocator, seed, settings))
     server = Server.open(Path(deployment)) if deployment else None
     setup = Setup(scenario=loaded, data_dir=Path(data_dir).expanduser().resolve(), deployed=bool(server))
     workers = workers or min(fitting_workers(loaded), sum(job.max_devices for job in loaded.jobs), loaded.devices.count)
@@ -90,10 +92,6 @@ def _check_early(setup: Setup, folder: Path) -> None:
     load_trace(with_plugin_defaults(setup.scenario), load_fleet(setup.scenario))
     with ExitStack() as stack:
         lock(folder, stack)
-
-
-def _reference(plugin: str | type | None) -> str | None:
-    return f"{plugin.__module__}:{plugin.__qualname__}" if isinstance(plugin, type) else plugin
 
 
 def _remove_if_empty(folder: Path) -> None:

@@ -10,6 +10,8 @@ from typing import Any
 from umbel.errors import InputError, explain, suggest
 
 FILE_MODULE = "umbel_user_"
+ADDED_FOLDERS: list[str] = []
+"""What umbel has put on `sys.path`."""
 
 
 def is_reference(text: str) -> bool:
@@ -26,6 +28,18 @@ def anchor(reference: str, folder: Path) -> str:
     """Make a `file.py:name` reference absolute, and leave any other text as it is."""
     file = source_file(reference)
     return f"{(folder / file.expanduser()).resolve()}:{reference.rpartition(':')[2]}" if file else reference
+
+
+def reference_to(plugin: str | type) -> str:
+    """Return the `module:name` of a class, and leave text as it is."""
+    if not isinstance(plugin, type):
+        return plugin
+    if getattr(sys.modules.get(plugin.__module__), plugin.__qualname__, None) is not plugin:
+        raise InputError(
+            f"the class {plugin.__qualname__} is not what {plugin.__module__} holds under that name. "
+            "Define it at the top level of a module, script or notebook, and give its latest definition."
+        )
+    return f"{plugin.__module__}:{plugin.__qualname__}"
 
 
 def find(reference: str) -> Any:
@@ -65,5 +79,8 @@ def _load_file(file: Path) -> ModuleType:
 
 
 def _make_importable(folder: Path) -> None:
+    """A file's neighbours come before the working folder, which Ray puts on its workers' path and others do not."""
     if str(folder) not in sys.path:
-        sys.path.append(str(folder))
+        places = (place for place, entry in enumerate(sys.path) if entry in ("", str(Path.cwd())))
+        sys.path.insert(next(places, len(sys.path)), str(folder))
+        ADDED_FOLDERS.append(str(folder))

@@ -2,12 +2,21 @@
 
 import os
 import sys
-import sysconfig
 from functools import cache
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
-_PYTHON = os.path.join(sysconfig.get_path("stdlib"), "")
+KNOWN = frozenset(
+    {
+        *("umbel", "numpy", "scipy", "torch", "torchvision", "safetensors", "sklearn", "pandas", "numba", "cvxpy"),
+        *("PIL", "matplotlib", "pydantic", "yaml", "sympy", "networkx", "joblib", "threadpoolctl", "tqdm", "rich"),
+        *("jinja2", "llvmlite", "psutil", "typing_extensions"),
+    }
+)
+"""Libraries whose ways of reading a file `engines/watch.py` knows."""
+
+_PYTHON = os.path.join(Path(os.__file__).parent, "")
 _UMBEL = os.path.join(Path(__file__).parent.parent, "")
 
 
@@ -49,9 +58,18 @@ def package_of(file: str) -> str | None:
     return None
 
 
+def scope_of(module: object) -> dict[str, Any]:
+    """Return the globals of an entry of `sys.modules`, which may be anything. It runs none of a lazy module's code."""
+    return object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
+
+
+def is_loading(name: str) -> bool:
+    return getattr(scope_of(sys.modules[name]).get("__spec__"), "_initializing", False)
+
+
 def file_of(module: ModuleType) -> str | None:
-    """Return a module's file, or a file in a namespace package. It runs none of a lazy module's code."""
-    scope = object.__getattribute__(module, "__dict__") if isinstance(module, ModuleType) else {}
+    """Return a module's file, or a file in a namespace package."""
+    scope = scope_of(module)
     if scope.get("__spec__") and not scope.get("__file__"):
         folders = getattr(scope.get("__path__"), "_path", ())
         return next((os.path.join(folder, "__init__.py") for folder in folders), None)

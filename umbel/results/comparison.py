@@ -16,6 +16,7 @@ from umbel.results.reading import Result, load
 from umbel.results.text import Rows, aligned, latex, markdown, number
 
 INDEX = "comparison.json"
+TABLES = ("comparison.csv", "comparison.md", "comparison.tex", "runs.csv")
 MEASURES = ("time_s", "energy_j")
 METHOD = (
     "Time and energy are geometric means over the runs that reached every target. A gain is the baseline's figure "
@@ -42,6 +43,17 @@ def paired_gain(baseline: list[float], other: list[float]) -> Gain | None:
     return Gain(*(float(np.exp(logs.mean() + offset)) for offset in (0, -half, half)))
 
 
+def label_of(strategy: str | type) -> str:
+    return strategy.__name__ if isinstance(strategy, type) else strategy
+
+
+def read_index(path: Path) -> dict[str, Any]:
+    index = json.loads((path / INDEX).read_text(encoding="utf-8"))
+    if index["format"] != FORMAT:
+        raise InputError(f"{path / INDEX} has format {index['format']}, and this umbel reads format {FORMAT}")
+    return index
+
+
 @dataclass
 class Entry:
     """One run of a comparison."""
@@ -58,6 +70,10 @@ class Comparison:
     path: Path
     baseline: str
     entries: list[Entry]
+    scenario: str | None = None
+    """A built-in name, or the scenario's file as seen from `path`."""
+    reused: int = 0
+    """How many of the entries the call that returned this took from earlier calls."""
 
     def __post_init__(self) -> None:
         self._results = {e.folder: load(self.path / e.folder) for e in self.entries if not e.error}
@@ -67,10 +83,8 @@ class Comparison:
 
     @classmethod
     def open(cls, path: Path) -> Self:
-        index = json.loads((path / INDEX).read_text(encoding="utf-8"))
-        if index["format"] != FORMAT:
-            raise InputError(f"{path / INDEX} has format {index['format']}, and this umbel reads format {FORMAT}")
-        return cls(path, index["baseline"], [Entry(**entry) for entry in index["entries"]])
+        index = read_index(path)
+        return cls(path, index["baseline"], [Entry(**entry) for entry in index["entries"]], index.get("scenario"))
 
     @property
     def settings(self) -> list[str]:
@@ -80,8 +94,9 @@ class Comparison:
     def strategies(self) -> list[str]:
         return list(dict.fromkeys(entry.strategy for entry in self.entries))
 
-    def results(self, strategy: str, setting: str = "") -> dict[int, Result]:
+    def results(self, strategy: str | type, setting: str = "") -> dict[int, Result]:
         """Return the runs that ended, by seed."""
+        strategy = label_of(strategy)
         wanted = (e for e in self.entries if (e.strategy, e.setting) == (strategy, setting) and not e.error)
         return {entry.seed: self._results[entry.folder] for entry in wanted}
 
@@ -120,9 +135,12 @@ class Comparison:
             )
         return rows if self.settings != [""] else [row[1:] for row in rows]
 
+    def index(self) -> dict[str, Any]:
+        entries = list(map(asdict, self.entries))
+        return {"format": FORMAT, "scenario": self.scenario, "baseline": self.baseline, "entries": entries}
+
     def write(self) -> None:
-        index = {"format": FORMAT, "baseline": self.baseline, "entries": list(map(asdict, self.entries))}
-        write(self.path / INDEX, json.dumps(index, indent=1))
+        write(self.path / INDEX, json.dumps(self.index(), indent=1))
         runs = []
         for entry in self.entries:
             run = self._results.get(entry.folder)
