@@ -117,10 +117,23 @@ def test_a_run_is_reused_until_what_it_read_changes(reader, monkeypatch, tmp_pat
     assert [seen(compare()), seen(compare())] == [(0, {2}), (1, {2})]
 
 
-def test_the_environment_and_the_path_count(monkeypatch, tmp_path):
-    plugin("rules.COUNT + int(os.environ.get('MORE', 0))", "import rules")
+def test_the_working_folder_counts_where_modules_come_from_it(monkeypatch, tmp_path):
     for count in (1, 2):
-        module(f"place{count}/rules.py")(count)
+        plugin(count, file=f"place{count}/local.py")
+        monkeypatch.chdir(tmp_path / f"place{count}")
+        assert seen(compare(["local:Mine"], out="../out")) == (0, {count})
+        monkeypatch.chdir(tmp_path)
+    plugin("rules.COUNT", "import rules"), module("rules.py")(3)
+    compare(out="files")
+    monkeypatch.chdir("place1")
+    assert seen(compare(["../mine.py:Mine"], out="../files")) == (1, {3})
+
+
+@pytest.mark.parametrize("name", ["rules", "space.rules"])
+def test_the_environment_and_the_path_count(monkeypatch, tmp_path, name):
+    plugin("rules.COUNT + int(os.environ.get('MORE', 0))", f"import {name} as rules")
+    for count in (1, 2):
+        module(f"place{count}/{name.replace('.', '/')}.py")(count)
         monkeypatch.syspath_prepend(tmp_path / f"place{count}")
         assert seen(compare()) == (0, {count})
     monkeypatch.setenv("MORE", "1")
@@ -179,6 +192,7 @@ def note():
         module("other/rules.py")(count)
         write("unrelated.py", str(count))
         assert seen(compare(["mine.py:Mine", "other/mine.py:Mine", "random"])) == (reused, {1}, {count}, {6})
+    assert compare(["other/mine.py:Mine"]).reused == 1
 
 
 def test_a_module_that_the_caller_holds_is_read_afresh_and_left_alone(monkeypatch, tmp_path, caplog):

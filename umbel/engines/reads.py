@@ -55,8 +55,20 @@ def _listing(path: str) -> str | None:
         return None
 
 
+def folders_of(module: str) -> set[str]:
+    """Return the folders in which a top-level module is found: several for a namespace package."""
+    spec = locate(module)
+    places = (spec.submodule_search_locations or [spec.origin or ""]) if spec else []
+    return {os.path.dirname(os.path.abspath(place)) for place in places}
+
+
 def _module(name: str) -> str | None:
-    return (spec.origin or "a namespace package") if (spec := locate(name)) else None
+    return os.pathsep.join(sorted(folders_of(name))) or None
+
+
+def _neighbour(name: str) -> str | None:
+    """A module beside a plug-in's file comes before one in the working folder, but after any other."""
+    return os.pathsep.join(sorted(folders_of(name) - {os.getcwd()})) or None
 
 
 def _package(name: str) -> str | None:
@@ -78,6 +90,8 @@ _LOOK: dict[str, Callable[[str], str | None]] = {
     "probed": _file,
     "listing": _listing,
     "module": _module,
+    "neighbour": _neighbour,
+    "working folder": lambda _: os.getcwd(),
     "package": _package,
     "variable": _variable,
 }
@@ -128,7 +142,7 @@ class Record:
             if kind in _LOOK and not (kind == "probed" and key in written):
                 now = _LOOK[kind](key)
                 # A module that is not on the path here was found in a folder that the run added, and its file tells.
-                if now != value and not (kind == "module" and now is None):
+                if now != value and not (kind in ("module", "neighbour") and now is None):
                     return f"{key} has changed"
         return None
 

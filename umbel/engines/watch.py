@@ -8,6 +8,7 @@ may read what it likes, which makes a run's reads unknown.
 import builtins
 import functools
 import importlib
+import json
 import multiprocessing.process
 import os
 import sys
@@ -21,7 +22,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from umbel.engines.reads import Fact, Record, fact
+from umbel.engines.reads import Fact, Record, fact, folders_of
 from umbel.inputs.afresh import afresh, by_package, is_compiled, lives_here, packages_named, replace
 from umbel.inputs.code import source_file
 from umbel.inputs.libraries import KNOWN, file_of, is_loading, is_own, package_of, records_in, scope_of
@@ -70,9 +71,9 @@ def watching(references: Iterable[str], record: Record | None) -> Iterator[None]
             stack.enter_context(afresh(references))
             if record:
                 record.add(*(_unknown(f"{name} is part of the calling program") for name in filter(lives_here, named)))
-                os.environ[_RUN_VARIABLE] = os.pathsep.join([",".join(named), str(record.run)])
+                os.environ[_RUN_VARIABLE] = json.dumps([references, str(record.run)])
                 stack.callback(os.environ.pop, _RUN_VARIABLE, None)
-            _Watch(named, record).start(stack)
+            _Watch(references, record).start(stack)
         yield
     if record:
         record.add(*_installed(by_package()))
@@ -83,10 +84,9 @@ def watching_as_worker() -> Iterator[None]:
     """Add to the record of the process that started this one, if it keeps one."""
     with ExitStack() as stack:
         if _RUN_VARIABLE in os.environ:
-            named, _, run = os.environ[_RUN_VARIABLE].partition(os.pathsep)
-            references = [f"{name}:" for name in named.split(",") if name]
+            references, run = json.loads(os.environ[_RUN_VARIABLE])
             stack.enter_context(afresh(references))
-            _Watch(packages_named(references), Record(Path(run))).start(stack)
+            _Watch(references, Record(Path(run))).start(stack)
         yield
 
 
@@ -164,8 +164,9 @@ def _text(path: Any) -> str | None:
 
 
 class _Watch:
-    def __init__(self, named: set[str], record: Record | None) -> None:
-        self._named, self._record = named, record
+    def __init__(self, references: list[str], record: Record | None) -> None:
+        self._named, self._record = packages_named(references), record
+        self._homes = {str(file.parent) for file in map(source_file, references) if file}
         self._others = set(threading.enumerate()) - {threading.current_thread()}
         self._held = set(sys.modules)
         self._facts: set[Fact] = set()
@@ -298,7 +299,10 @@ class _Watch:
         if caller.direct and package and package not in self._packages:
             self._packages.add(package)
             if package not in KNOWN and package not in sys.stdlib_module_names and package != "__main__":
-                self._add(caller, fact("module", package))
+                folders = folders_of(package)
+                self._add(caller, fact("neighbour" if folders & self._homes else "module", package))
+                if os.getcwd() in folders - self._homes:
+                    self._add(caller, fact("working folder", "the working folder"))
         self._wrap_readers()
         if self._examined != (state := (len(sys.modules), len(self._packages))) and not caller.loading:
             self._examined = state
