@@ -9,6 +9,7 @@ from pydantic import BaseModel, TypeAdapter
 
 from umbel.client.messages import Setup
 from umbel.engines.direct import run_direct
+from umbel.engines.reuse import recorded
 from umbel.engines.supervisor import scratch_folder, supervise
 from umbel.environment import private_environment
 from umbel.errors import explain, portable
@@ -48,7 +49,8 @@ def _attempt(setup: Setup, out: Path, workers: int) -> dict[str, str | bool] | N
     try:
         if not out.parent.is_dir():
             return {"error": f"this worker cannot see {out.parent}, which every worker must share", "bad_input": True}
-        run_direct(setup, out, True, workers, make=False)
+        with recorded(setup.scenario, out):
+            run_direct(setup, out, True, workers, make=False)
     except Exception as error:
         return portable(error)
     return None

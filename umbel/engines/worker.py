@@ -9,6 +9,7 @@ from contextlib import suppress
 import umbel.client.device  # noqa: F401  PyTorch loads here while the parent loads its own.
 from umbel.client.host import Host
 from umbel.engines.channel import Channel
+from umbel.engines.watch import watching_as_worker
 from umbel.errors import portable
 
 
@@ -32,4 +33,5 @@ def main(socket_fd: int, buffer_fd: int, parent: int) -> None:
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    with watching_as_worker():
+        main(*map(int, sys.argv[1:]))
