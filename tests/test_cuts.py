@@ -3,6 +3,8 @@
 import itertools
 import math
 from dataclasses import replace
+from pathlib import Path
+from tempfile import mkdtemp
 
 import numpy as np
 import pytest
@@ -93,7 +95,7 @@ def random_run(folder, seed, name, sharing, causes, strategy):
     in_step = strategy not in ("asynchronous", "probing")
     given |= {
         "strategy": "random" if strategy == "probing" else strategy,
-        "allocator": "optimal" if in_step and seed % 2 else "max",
+        "allocator": "optimal" if seed % 2 else "max",
     }
     own = ProbingAlone() if strategy == "probing" else None
     return play(folder / f"{strategy}{seed}", given, own, resuming=not in_step).path
@@ -132,6 +134,22 @@ def test_the_oracle_rejects_a_cut_task_that_stays_on_the_band(tmp_path, monkeypa
     with pytest.raises(AssertionError, match=r"device \d+: (status|wait_s|upload_s|bits)"):
         for seed in range(4):
             audit(random_run(tmp_path, seed, name, "shared", (cause,), "asynchronous"))
+
+
+def test_a_waiting_job_does_not_meet_tasks_that_end_a_rounding_error_later(tmp_path, monkeypatch):
+    def rejected():
+        for seed in range(60):
+            jobs = [job(f"j{n}", max_devices=4) for n in range(3)]
+            given = {"seed": seed, "max_rounds": 4, "strategy": "asynchronous", "devices": {"count": 6}, "jobs": jobs}
+            result = play(Path(mkdtemp(dir=tmp_path)), given | {"radio": {"sharing": "shared", "bandwidth_hz": 1e8}})
+            tasks = rows(result.path, "tasks.csv")
+            if any(0 < end_s(task) / new["start_s"] - 1 < 1e-12 for task in tasks for new in tasks if new["start_s"]):
+                return True
+        return False
+
+    assert not rejected()
+    monkeypatch.setattr("umbel.server.coordinator.SAME_INSTANT", 0)
+    assert rejected()
 
 
 def test_the_oracle_rejects_a_battery_that_rests_during_a_task(tmp_path, monkeypatch):

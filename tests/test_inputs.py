@@ -133,7 +133,7 @@ def test_an_ambiguous_or_wrong_fleet_names_its_cause(tmp_path, text, complaint):
 
 def test_a_runs_fleet_can_be_fed_back(run):
     first = run()
-    second = run({"devices": {"file": str(first.path / "fleet.csv"), "max_cpu_hz": 1e9}})
+    second = run({"devices": {"file": str(first.path / "fleet.csv")}})
     assert (first.path / "tasks.csv").read_bytes() == (second.path / "tasks.csv").read_bytes()
 
 

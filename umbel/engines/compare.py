@@ -18,7 +18,7 @@ from umbel.engines.fingerprint import Fingerprints, digest, references_of
 from umbel.engines.reads import Record
 from umbel.engines.replay import LearningChangedError, replay
 from umbel.engines.reprice import learning_of
-from umbel.engines.reuse import choose_folders, is_finished, recorded, start_over
+from umbel.engines.reuse import choose_folders, recorded, start_over
 from umbel.engines.watch import watching
 from umbel.errors import InputError, about, portable, suggest
 from umbel.inputs.afresh import Modules, afresh, differing_values, lives_here, packages_named
@@ -29,8 +29,9 @@ from umbel.machine import fitting_workers
 from umbel.results.comparison import Comparison, Entry, label_of
 from umbel.results.earlier import check_same_scenario, set_aside
 from umbel.results.folder import check_unused, fresh_path, lock
-from umbel.results.reading import load
+from umbel.results.reading import is_finished, load
 from umbel.scenario import Scenario
+from umbel.server.idle import refuse_idle, warn_of_idle
 from umbel.server.plugins import with_plugin_defaults
 from umbel.strategies import registry
 
@@ -160,7 +161,7 @@ def _plan(
     )
     if not 0 < len(combinations) <= MAX_RUNS:
         raise InputError(f"a comparison has between 1 and {MAX_RUNS:,} runs")
-    planned = {}
+    planned, overrides = {}, {}
     for *values, strategy, seed in combinations:
         settings, named = dict(zip(sweep, values, strict=True)), strategies[strategy]
         if clash := named.keys() & settings:
@@ -168,6 +169,9 @@ def _plan(
         scenario = load_scenario(source, named | settings | {"seed": seed})
         setting = " ".join(f"{key}={_shown(value)}" for key, value in settings.items() if len(sweep[key]) > 1)
         planned[strategy, setting, seed] = _Planned(Entry(strategy, setting, seed, ""), scenario)
+        overrides[strategy, setting] = named | settings
+    refuse_idle(source, list(overrides.values()))
+    warn_of_idle({key[:2]: plan.scenario for key, plan in planned.items()}.values())
     return list(planned.values())
 
 
@@ -231,10 +235,9 @@ def _complete(runs: dict[Path, _Planned], done: set[Path], train: Callable[[Iter
         try:
             if leader in failures or Record(leader).change():
                 raise LearningChangedError
-            source = load(leader)
             Record(folder).add(*Record(leader).facts())
             with recorded(scenario, folder):
-                replay(source, scenario.model_copy(update={"jobs": source.scenario.jobs}), folder, hold=False)
+                replay(load(leader), scenario, folder, hold=False)
         except LearningChangedError:
             rest.append(start_over(folder))
         except Exception as error:

@@ -17,6 +17,8 @@ from umbel.machine import uses_gpu, versions
 from umbel.scenario import Job, Scenario
 from umbel.strategies import registry
 
+_DATA_KEYS = {"dataset", "hub", "image_size", "label_column", "layout", "loss", "metric", "partition", "train_samples"}
+
 
 def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
@@ -48,10 +50,7 @@ class Fingerprints:
         )
 
     def _data(self, scenario: Scenario, job: Job) -> list[str]:
-        key = job.model_dump_json(
-            include={"dataset", "hub", "image_size", "label_column", "loss", "partition", "train_samples"}
-        )
-        key += str(scenario.devices.count)
+        key = f"{job.model_dump_json(include=_DATA_KEYS)} {scenario.devices.count}"
         if key not in self._known:
             with about(f"jobs.{job.name}.dataset"):
                 shards = Shards.dealt(scenario, job, self._data_dir, make=True)

@@ -15,9 +15,10 @@ from umbel.errors import InputError, PlanError
 from umbel.inputs.fleet_file import file_digests, load_fleet, load_trace
 from umbel.results.folder import RunFolder
 from umbel.results.reading import Result, Table
-from umbel.results.rows import RoundRow, Score, TaskRow
+from umbel.results.rows import CUT_SHORT, RoundRow, Score, TaskRow
 from umbel.scenario import Scenario
 from umbel.server.coordinator import Coordinator
+from umbel.server.idle import idle_notes
 from umbel.server.progress import Profile
 from umbel.server.roster import Roster
 from umbel.strategies import Plan, Snapshot, Strategy, Task, registry
@@ -79,7 +80,7 @@ class Recording(Strategy):
                 raise LearningChangedError(f"round {number} of {job} would have other tasks")
             for device, row in own.items():
                 status = recorded[device]["status"]
-                if (row.status == "ok") == (status in ("dropout", "timeout", "left", "battery")):
+                if (row.status == "ok") == (status in ("dropout", *CUT_SHORT)):
                     raise LearningChangedError(
                         f"in round {number}, a task of {job} would be {row.status}, not {status}"
                     )
@@ -107,8 +108,17 @@ def replay(source: Result, scenario: Scenario, out: Path, hold: bool) -> None:
     }
     roster = Roster(fleet, load_trace(scenario, fleet), samples, np.ones(len(fleet), dtype=bool))
     strategy = recording if hold else registry.build("strategy", scenario.strategy)
+    cycles = {
+        job.name: {"cycles_per_sample": job.cycles_per_sample or _cycles_per_sample(source, job.name)}
+        for job in scenario.jobs
+    }
     coordinator = Coordinator(
-        scenario, profiles, roster, strategy, registry.build("allocator", scenario.allocator), recording.answer
+        scenario.with_jobs(cycles),
+        profiles,
+        roster,
+        strategy,
+        registry.build("allocator", scenario.allocator),
+        recording.answer,
     )
     tasks: list[TaskRow] = []
     rounds: list[RoundRow] = []
@@ -122,8 +132,9 @@ def replay(source: Result, scenario: Scenario, out: Path, hold: bool) -> None:
     summary = coordinator.summary()
     if any(job["rounds"] != source.jobs[name]["rounds"] for name, job in summary["jobs"].items()):
         raise LearningChangedError("the run would end after other rounds")
-    summary["jobs"] = {name: source.jobs[name] | job for name, job in summary["jobs"].items()}
+    summary["jobs"] = {name: source.jobs[name] | job | cycles[name] for name, job in summary["jobs"].items()}
     summary["data"] = source.summary["data"] | {"files": file_digests(scenario)}
+    summary["idle_settings"] = idle_notes(scenario)
     summary |= {"learning_from": str(source.path), "assignments_held_fixed": hold, "wall_s": time.monotonic() - began_s}
     with ExitStack() as stack:
         folder = RunFolder(out, stack)
@@ -133,6 +144,11 @@ def replay(source: Result, scenario: Scenario, out: Path, hold: bool) -> None:
         folder.append(tasks, rounds, fleet.names)
         shutil.copytree(source.path / "models", out / "models")
         folder.write_summary(source.summary | summary)
+
+
+def _cycles_per_sample(source: Result, job: str) -> float:
+    """A scenario of format 1 or 2 holds the figure even where it was counted."""
+    return source.scenario.job(job).cycles_per_sample or source.jobs[job]["cycles_per_sample"]
 
 
 def _records(table: Table) -> list[Record]:

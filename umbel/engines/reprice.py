@@ -13,6 +13,7 @@ from umbel.inputs.scenario_file import gather, load_scenario
 from umbel.results.folder import check_unused
 from umbel.results.reading import Result, load
 from umbel.scenario import Limits, Scenario
+from umbel.server.idle import refuse_idle, warn_of_idle
 from umbel.strategies import registry
 
 _COST_ONLY = ("radio", "allocator", "charge_probes", "round_timeout_s", "reply_timeout_s")
@@ -47,7 +48,7 @@ def reprice(
     names = source.fleet["device"].tolist()
     if isinstance(file := settings.get("devices.file"), str):
         rows_like(Path(file).expanduser(), names)  # Loading the scenario would tell only that the count differs.
-    scenario = load_scenario(source.path / "scenario.toml", gather(None, allocator, None, settings))
+    scenario = load_scenario(source.path / "scenario.toml", overrides := gather(None, allocator, None, settings))
     for key, old, new in differences(learning_of(source.scenario), learning_of(scenario)):
         if not key.endswith(".cycles_per_sample"):
             raise InputError(
@@ -60,6 +61,8 @@ def reprice(
             and digest != source.summary["data"]["files"][key]
         ):
             raise InputError(f"devices.{key} has been edited since the run. Name it with --set to use it as it is now.")
+    refuse_idle(source.path / "scenario.toml", [overrides])
+    warn_of_idle([scenario])
     scenario = scenario.model_copy(update={"allocator": registry.completed("allocator", scenario.allocator)})
     try:
         replay(source, scenario, out, hold=True)

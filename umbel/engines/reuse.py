@@ -10,7 +10,7 @@ from umbel.engines.fingerprint import references_of
 from umbel.engines.reads import Record, fact
 from umbel.engines.watch import watching
 from umbel.errors import InputError
-from umbel.results.reading import load
+from umbel.results.reading import is_finished
 from umbel.scenario import Scenario
 from umbel.server.checkpoint import Checkpoint
 
@@ -54,12 +54,6 @@ def recorded(scenario: Scenario, folder: Path) -> Iterator[None]:
     with watching(references_of(scenario), record):
         yield
     record.seal()
-
-
-def is_finished(folder: Path) -> bool:
-    with suppress(InputError):
-        return load(folder).summary["status"] == "finished"
-    return False
 
 
 def _holds_work(folder: Path) -> bool:

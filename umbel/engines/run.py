@@ -18,6 +18,8 @@ from umbel.machine import fitting_workers
 from umbel.results.folder import check_unused, fresh_path, lock
 from umbel.results.reading import Result, load
 from umbel.scenario import Scenario
+from umbel.server.checkpoint import has_begun
+from umbel.server.idle import refuse_idle, warn_of_idle
 from umbel.server.plugins import with_plugin_defaults
 
 ENGINES = ("flower", "direct")
@@ -54,7 +56,10 @@ def run(
         raise InputError("to resume, name the run's folder with --out")
     source = scenario or (Path(out or "", "scenario.toml") if resume else DEFAULT)
     strategy, allocator = (reference_to(plugin) if plugin else None for plugin in (strategy, allocator))
-    loaded = load_scenario(source, gather(strategy, allocator, seed, settings))
+    loaded = load_scenario(source, overrides := gather(strategy, allocator, seed, settings))
+    if not (resume and has_begun(Path(out or "").expanduser())):
+        refuse_idle(source, [overrides])
+    warn_of_idle([loaded], deployed=bool(deployment))
     server = Server.open(Path(deployment)) if deployment else None
     setup = Setup(scenario=loaded, data_dir=Path(data_dir).expanduser().resolve(), deployed=bool(server))
     workers = workers or min(fitting_workers(loaded), sum(job.max_devices for job in loaded.jobs), loaded.devices.count)

@@ -68,7 +68,7 @@ class Result:
             scenario = stored_scenario(tomllib.loads(file.read_text(encoding="utf-8")), str(file))
         except (OSError, ValueError) as error:
             raise InputError(f"{file} cannot be read: {error}") from None
-        return scenario.with_devices(len(next(iter(self.jobs.values()))["samples"]))
+        return scenario.with_devices(len(self.fleet["device"]))
 
     @cached_property
     def rounds(self) -> Table:

@@ -24,6 +24,10 @@ MAY_CHANGE = ("max_rounds", "reply_timeout_s")
 RULES = ("layout", "compiled_layers", "channels_last")
 
 
+def has_begun(folder: Path) -> bool:
+    return (folder / FILE).exists()
+
+
 def save(folder: Path, facts: dict[str, Any], parts: Mapping[str, Any]) -> str | None:
     """Write the checkpoint. If a plug-in's state cannot be saved, write and return the reason instead."""
     header: dict[str, Any] = {"format": FORMAT, "facts": facts, "parts": {}}
@@ -48,7 +52,7 @@ class Checkpoint:
     def read(cls, folder: Path) -> Self | None:
         """Return None if no run got as far as its first checkpoint here."""
         file = folder / FILE
-        if not file.exists():
+        if not has_begun(folder):
             if any(path.name != FILE.parent.name for path in folder.glob("*")):
                 raise InputError(f"{folder} has no checkpoint to resume from")
             return None

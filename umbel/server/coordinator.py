@@ -67,7 +67,9 @@ class Coordinator:
             if waiting:
                 events_s += [self.roster.trace.next_s(True, self.now_s), *(end_s for _, end_s in self._ends_s())]
             wake_s = min((event_s for event_s in events_s if event_s > self.now_s), default=math.inf)
-            wake_s = max((event_s for event_s in events_s if wake_s <= event_s <= wake_s * (1 + SAME_INSTANT)), default=wake_s)
+            wake_s = max(
+                (event_s for event_s in events_s if wake_s <= event_s <= wake_s * (1 + SAME_INSTANT)), default=wake_s
+            )
             if first and (not self.strategy.asynchronous or first.end_s <= wake_s):
                 return first
             if math.isinf(wake_s):

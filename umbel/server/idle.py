@@ -1,7 +1,8 @@
 """Settings that cannot affect a run. Those that a user chose are refused, and the others are reported."""
 
+import logging
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -32,6 +33,11 @@ def idle_notes(scenario: Scenario, deployed: bool = False) -> list[str]:
     chosen = _chosen(scenario)
     idle = _idle(scenario, chosen, deployed)
     return [f"{key} has no effect: {idle[key].reason}." for key in chosen if key in idle]
+
+
+def warn_of_idle(scenarios: Iterable[Scenario], deployed: bool = False) -> None:
+    for note in dict.fromkeys(note for scenario in scenarios for note in idle_notes(scenario, deployed)):
+        logging.getLogger("umbel").warning("%s", note)
 
 
 def refuse_idle(source: Source, runs: Sequence[Mapping[str, Any]], cwd: Path | None = None) -> None:
@@ -114,7 +120,8 @@ def _chosen(scenario: Scenario) -> dict[str, Any]:
     chosen = scenario.model_dump(exclude_defaults=True, exclude={"strategy", "allocator"})
     for kind in ("strategy", "allocator"):
         plugin = getattr(scenario, kind)
-        defaults = registry.defaults(registry.find_class(kind, plugin.name)) if plugin.parameters else {}
+        is_ours = plugin.parameters and plugin.name in registry.built_in(kind)
+        defaults = registry.defaults(registry.find_class(kind, plugin.name)) if is_ours else {}
         own = {key: value for key, value in plugin.parameters.items() if value != defaults.get(key)}
         chosen |= {kind: own} if own or plugin.name != Scenario.model_fields[kind].default.name else {}
     return dict(_flat(chosen))

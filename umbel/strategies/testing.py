@@ -140,8 +140,9 @@ def _play(
         j.name: replace(j, samples=frozen(j.samples * (spared | (rng.random(len(spared)) > 0.2)))) for j in cell.jobs
     }
     for round_ in range(1, ROUNDS + 1):
+        saved = freeze(strategy), freeze(allocator)  # As in a run, where it may reorder a set.
         if resume:
-            saved, strategy, allocator = (freeze(strategy), freeze(allocator)), make(), allocate()
+            strategy, allocator = make(), allocate()
             restore(strategy, *saved[0])
             restore(allocator, *saved[1])
         live = list(jobs.values())[-1 if round_ == ROUNDS else 0 :]
