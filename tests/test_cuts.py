@@ -13,7 +13,7 @@ from oracle import CUT_SHORT, PHASES, audit, end_s, rows
 from pytest import approx
 
 from umbel.radio.access import Link
-from umbel.server.air import Grant
+from umbel.server.air import Grant, price
 
 NOISE_W = 1e6 * 10 ** (-19.9)
 BANDS = [(name, "per-job") for name in RADIOS] + [(name, "shared") for name in RADIOS if name != "ofdma"]
@@ -137,19 +137,24 @@ def test_the_oracle_rejects_a_cut_task_that_stays_on_the_band(tmp_path, monkeypa
 
 
 def test_a_waiting_job_does_not_meet_tasks_that_end_a_rounding_error_later(tmp_path, monkeypatch):
-    def rejected():
-        for seed in range(60):
+    def pricing(link, running, over):
+        grant_s = max(grant.row.start_s for grant in running)
+        lingering.extend(g for g in running if g.row.start_s < grant_s and g.end_s < grant_s * (1 + 1e-12))
+        price(link, running, over)
+
+    def met_a_lingering_task():
+        lingering.clear()
+        for seed in range(30):
             jobs = [job(f"j{n}", max_devices=4) for n in range(3)]
             given = {"seed": seed, "max_rounds": 4, "strategy": "asynchronous", "devices": {"count": 6}, "jobs": jobs}
-            result = play(Path(mkdtemp(dir=tmp_path)), given | {"radio": {"sharing": "shared", "bandwidth_hz": 1e8}})
-            tasks = rows(result.path, "tasks.csv")
-            if any(0 < end_s(task) / new["start_s"] - 1 < 1e-12 for task in tasks for new in tasks if new["start_s"]):
-                return True
-        return False
+            play(Path(mkdtemp(dir=tmp_path)), given | {"radio": {"sharing": "shared", "bandwidth_hz": 1e8}})
+        return bool(lingering)
 
-    assert not rejected()
+    lingering = []
+    monkeypatch.setattr("umbel.server.coordinator.price", pricing)
+    assert not met_a_lingering_task()
     monkeypatch.setattr("umbel.server.coordinator.SAME_INSTANT", 0)
-    assert rejected()
+    assert met_a_lingering_task()
 
 
 def test_the_oracle_rejects_a_battery_that_rests_during_a_task(tmp_path, monkeypatch):

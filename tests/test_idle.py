@@ -55,7 +55,7 @@ def test_a_value_is_refused_where_it_is_idle_and_takes_effect_elsewhere(run, sma
         umbel.compare(idle, sweep={key: [value]}, out="compared")
     with pytest.raises(umbel.InputError, match=complaint):
         run(scenario=revised(idle, {key: value}))
-    live = revised(small, live_under | {"max_rounds": 4 if key == "strategy.beta" else 1})
+    live = revised(small, live_under | {"max_rounds": 9 if key == "strategy.beta" else 1})
     changed = run({key: value}, live)
     assert changed.energy_j != run(scenario=live).energy_j and not changed.summary["idle_settings"]
 

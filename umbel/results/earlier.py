@@ -10,7 +10,7 @@ from typing import Any
 from umbel.errors import InputError
 from umbel.files import write
 from umbel.results.comparison import INDEX, TABLES, Comparison, read_index
-from umbel.results.reading import stored_scenario
+from umbel.results.reading import scenario_in
 from umbel.scenario import Scenario
 
 EARLIER = "earlier"
@@ -30,7 +30,7 @@ def check_same_scenario(path: Path, origin: str | None, runs: dict[str, Scenario
             return
         what = os.path.normpath(path / earlier) if os.sep in earlier else earlier
     else:
-        held = {_jobs(stored_scenario(folder)) for folder in folders if (folder / "scenario.toml").exists()}
+        held = {_jobs(scenario_in(folder)) for folder in folders if (folder / "scenario.toml").exists()}
         if not held or held & set(map(_jobs, runs.values())):
             return
         what = f"another scenario, with the jobs {min(held)}"

@@ -63,12 +63,7 @@ class Result:
 
     @cached_property
     def scenario(self) -> Scenario:
-        file = self.path / "scenario.toml"
-        try:
-            scenario = stored_scenario(tomllib.loads(file.read_text(encoding="utf-8")), str(file))
-        except (OSError, ValueError) as error:
-            raise InputError(f"{file} cannot be read: {error}") from None
-        return scenario.with_devices(len(self.fleet["device"]))
+        return scenario_in(self.path).with_devices(len(self.fleet["device"]))
 
     @cached_property
     def rounds(self) -> Table:
@@ -81,6 +76,14 @@ class Result:
     @cached_property
     def fleet(self) -> Table:
         return read_table(self.path / "fleet.csv")
+
+
+def scenario_in(path: Path) -> Scenario:
+    file = path / "scenario.toml"
+    try:
+        return stored_scenario(tomllib.loads(file.read_text(encoding="utf-8")), str(file))
+    except (OSError, ValueError) as error:
+        raise InputError(f"{file} cannot be read: {error}") from None
 
 
 def load(path: str | Path) -> Result:

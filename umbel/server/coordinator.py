@@ -66,10 +66,9 @@ class Coordinator:
             events_s = [self.scenario.jobs[index].arrival_s for index in self.unfinished()]
             if waiting:
                 events_s += [self.roster.trace.next_s(True, self.now_s), *(end_s for _, end_s in self._ends_s())]
-            wake_s = min((event_s for event_s in events_s if event_s > self.now_s), default=math.inf)
-            wake_s = max(
-                (event_s for event_s in events_s if wake_s <= event_s <= wake_s * (1 + SAME_INSTANT)), default=wake_s
-            )
+            events_s = [event_s for event_s in events_s if event_s > self.now_s] or [math.inf]
+            soon_s = min(events_s) * (1 + SAME_INSTANT)
+            wake_s = max(event_s for event_s in events_s if event_s <= soon_s)
             if first and (not self.strategy.asynchronous or first.end_s <= wake_s):
                 return first
             if math.isinf(wake_s):
