@@ -130,6 +130,13 @@ def rivals(grid: Grid) -> None:
     print(markdown(rows))
 
 
+def fewer(grid: Grid) -> None:
+    """`paced` may use fewer devices than the budget, so give the closest rival that lever too."""
+    ours, rows = grid.run(cases("paced")), [["paced's gain in time / energy over fedcs", *HEADER]]
+    theirs = grid.run(cases("fedcs", {"training.max_devices": 3}))
+    print(markdown([*rows, ["max_devices = 3", *gains(theirs, ours, True)]]))
+
+
 def _shortfall(run: Result, time_s: float) -> float:
     past = run.rounds["end_s"] <= time_s
     best = {job: run.rounds["accuracy"][past & (run.rounds["job"] == job)].max(initial=0) for job in run.jobs}
@@ -178,7 +185,7 @@ def paper2(grid: Grid) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (headline, paper2, levers, rivals, ablation, frontier)}
+    parts = {part.__name__: part for part in (headline, paper2, levers, rivals, fewer, ablation, frontier)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
     grid = Grid(parser, "scheduling")

@@ -53,8 +53,11 @@ def test_a_value_is_refused_where_it_is_idle_and_takes_effect_elsewhere(run, sma
         run({key: value}, idle)
     with pytest.raises(umbel.InputError, match=complaint):
         umbel.compare(idle, sweep={key: [value]}, out="compared")
-    with pytest.raises(umbel.InputError, match=complaint):
-        run(scenario=revised(idle, {key: value}))
+    if idle_under is FLEET:  # The table holds what a fleet file leaves out, so there it is only reported.
+        assert complaint in run(scenario=revised(idle, {key: value})).summary["idle_settings"][0]
+    else:
+        with pytest.raises(umbel.InputError, match=complaint):
+            run(scenario=revised(idle, {key: value}))
     live = revised(small, live_under | {"max_rounds": 9 if key == "strategy.beta" else 1})
     changed = run({key: value}, live)
     assert changed.energy_j != run(scenario=live).energy_j and not changed.summary["idle_settings"]
@@ -69,7 +72,7 @@ def test_a_value_is_refused_where_it_is_idle_and_takes_effect_elsewhere(run, sma
         ({"radio": {"access": "fdma", "blocks": 4}}, "radio.blocks"),
     ],
 )
-def test_check_refuses_them_too(small, settings, key):
+def test_other_idle_values_are_refused(small, settings, key):
     with pytest.raises(umbel.InputError, match=f"{key} has no effect"):
         refuse_idle(small, [settings])
 

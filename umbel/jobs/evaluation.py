@@ -5,6 +5,7 @@ from concurrent.futures import Executor
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,6 +29,7 @@ class _Batch(NamedTuple):
     """None unless something needs those of all batches."""
     loss: float
     weight: int
+    """0 if the loss is left for the whole test set."""
     hits: tuple[int, int]
 
 
@@ -72,10 +74,11 @@ def _test(network: Network, path: Path, samples: Samples, parts: list[Array], po
     loss = sum(batch.loss * batch.weight for batch in batches) / max(sum(batch.weight for batch in batches), 1)
     value = accuracy
     if batches[0].outputs is not None:
-        outputs = joined([batch.outputs for batch in batches], list(map(len, parts)))
-        targets = torch.cat([feeder.targets(samples.y[part]) for part in parts]).cpu()
-        loss = loss if batches[0].weight else network.loss(outputs, targets).double().mean().item()
-        value = network.metric(outputs, targets) if network.metric else value
+        outputs, sizes = [batch.outputs for batch in batches], list(map(len, parts))
+        targets = feeder.targets(samples.y[np.concatenate(parts)])
+        if not batches[0].weight and job.loss not in LOSSES:
+            loss = network.loss(joined(outputs, sizes, network.hardware), targets).double().mean().item()
+        value = network.metric(joined(outputs, sizes), targets.cpu()) if network.metric else value
     value = loss if job.metric == "loss" else value
     return accuracy, loss, math.nan if value is None else float(value)
 
@@ -90,7 +93,7 @@ def _judge(network: Network, outputs: Any, y: Tensor) -> _Batch:
     if job.loss in LOSSES:
         scores = predictions(outputs, y, spec)
         losses = LOSSES[job.loss](scores.float(), y, spec.but(classes_last=False) if spec.classes_last else spec)
-    elif network.loss_only_computes and isinstance(outputs, Tensor) and not spec.label_shape and y.is_cpu:
+    elif network.loss_only_computes and isinstance(outputs, Tensor) and not spec.label_shape:
         return _Batch(outputs=outputs, loss=0.0, weight=0, hits=counts)
     else:
         losses = network.loss(outputs, y)

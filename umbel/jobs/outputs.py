@@ -105,16 +105,16 @@ def hits(outputs: Any, targets: Tensor, spec: Spec) -> tuple[int, int]:
     return int((chosen.view(targets.shape) == targets).sum()), int(counted)
 
 
-def joined(parts: Sequence[Any], sizes: Sequence[int]) -> Any:
-    """Join the outputs of batches of these sizes, on the CPU. What has no axis of samples becomes a list."""
+def joined(parts: Sequence[Any], sizes: Sequence[int], to: torch.device | str = "cpu") -> Any:
+    """Join the outputs of batches of these sizes. What has no axis of samples becomes a list."""
     first = parts[0]
     if isinstance(first, Tensor):
         axes = (axis for axis in range(first.ndim) if [part.shape[axis] for part in parts] == list(sizes))
         axis = next(axes, None) if len({part.ndim for part in parts}) == 1 else None
         if axis is None and all(part.numel() == size for part, size in zip(parts, sizes, strict=True)):
             parts, axis = [part.reshape(-1) for part in parts], 0  # `squeeze` leaves a last batch of one no axis.
-        return [part.cpu() for part in parts] if axis is None else torch.cat(list(parts), axis).cpu()
-    if not (whole := {key: joined([fields(part)[key] for part in parts], sizes) for key in fields(first)}):
+        return [part.to(to) for part in parts] if axis is None else torch.cat(list(parts), axis).to(to)
+    if not (whole := {key: joined([fields(part)[key] for part in parts], sizes, to) for key in fields(first)}):
         return None if first is None else list(parts)
     if isinstance(first, tuple | list):
         return type(first)(*whole.values()) if hasattr(first, "_fields") else type(first)(whole.values())

@@ -26,6 +26,8 @@ class Idle(NamedTuple):
     reason: str
     excused: bool = False
     """If so the value has a use outside this run, and only a sweep of it is refused."""
+    is_fallback: bool = False
+    """If so the scenario may hold it for another fleet, and only an override is refused."""
 
 
 def idle_notes(scenario: Scenario, deployed: bool = False) -> list[str]:
@@ -71,7 +73,7 @@ def _refused(
         own = {given: settings[given] for name, given in spelt.items() if f"{key}.".startswith(f"{name}.")}
         if spelt.get(key) in swept:
             refused[key] = idle.reason
-        elif matters and not idle.excused and (own or not (is_older(file) or is_from_a_run(file))):
+        elif matters and not idle.excused and (own or not (idle.is_fallback or is_older(file) or is_from_a_run(file))):
             with suppress(InputError):  # The scenario may be valid only with the other overrides.
                 refused |= {key: idle.reason} if key in stated_idle(own) else {}
     return refused
@@ -165,10 +167,8 @@ def _of_fleet(scenario: Scenario, wanted: Collection[str]) -> Rules:
     if devices.file:
         rows = [values for _, values in read_fleet_rows(Path(devices.file))]
         given = set.intersection(*map(set, rows))
-        yield (
-            [f"devices.{key}" for key in given & Limits.model_fields.keys()],
-            Idle("devices.file gives every device's"),
-        )
+        keys = [f"devices.{key}" for key in given & Limits.model_fields.keys()]
+        yield keys, Idle("devices.file gives every device's", is_fallback=True)
         if "x_m" in given and not any(values.get("speed_m_per_s", devices.speed_m_per_s[1]) for values in rows):
             yield ["radio.cell_radius_m"], Idle("devices.file places every device, and none moves", excused=True)
     if devices.trace and any(key in wanted for keys in _FROM_TRACE.values() for key in keys):
