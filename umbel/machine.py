@@ -9,11 +9,10 @@ import subprocess
 from contextlib import suppress
 from functools import cache
 from importlib import metadata
-from pathlib import Path
 
 import psutil
 
-from umbel import __version__
+from umbel import __version__, cgroups
 from umbel.scenario import Scenario
 
 WORKER_BYTES = 2 * 2**30
@@ -27,10 +26,12 @@ _MALLOC = {-1: 512 * 2**20, -2: 64 * 2**20, -3: 32 * 2**20}
 def cores() -> int:
     """Return the cores that this process may use, within a container's quota too."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with suppress(OSError, ValueError):
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        count = min(count, max(1, quota // period))
-    return count
+    return min([count, *cgroups.core_limits()])
+
+
+def free_bytes() -> int:
+    """Return the memory that this process and its children may still take, within a container's limit too."""
+    return min([psutil.virtual_memory().available, *cgroups.free_bytes()])
 
 
 @cache
@@ -77,7 +78,7 @@ def gpu_share(workers: int) -> float:
 
 def fitting_workers(scenario: Scenario) -> int:
     """Return how many workers the cores and memory allow."""
-    limits = [cores() // scenario.threads, psutil.virtual_memory().available // WORKER_BYTES]
+    limits = [cores() // scenario.threads, free_bytes() // WORKER_BYTES]
     if uses_gpu(scenario):
         limits += [WORKERS_PER_GPU, gpu_free_bytes() // WORKER_GPU_BYTES]
     return max(1, min(limits))

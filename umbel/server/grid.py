@@ -78,7 +78,7 @@ class SimulatedNodes(GridTransport):
 
     def __init__(self, grid: InMemoryGrid) -> None:
         super().__init__(grid)
-        self._handover = Handover(grid)
+        self._handover, self._cores = Handover(grid), cores()
         self._census: Census | None = None
         self._orders: Sequence[Order] = ()
         self._setup_text = ""
@@ -89,7 +89,7 @@ class SimulatedNodes(GridTransport):
             if time.monotonic() > until_s:
                 raise RunError(f"Flower started no node within {NODES_WITHIN_S} s")
             time.sleep(0.02)
-        self.workers = min(len(nodes), cores())
+        self.workers = min(len(nodes), self._cores)
         return nodes
 
     def census(self, setup: Setup) -> Census:
