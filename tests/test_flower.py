@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -79,38 +80,36 @@ def test_every_strategy_on_flower(run, name):
 
 STAND_IN = """#!{python}
 import json, os, pathlib
-home = pathlib.Path.home()
-files = {{str(file.relative_to(home)): file.read_text() for file in home.rglob("*") if file.is_file()}}
-pathlib.Path({report!r}).write_text(json.dumps({{"environment": dict(os.environ), "files": files}}))
+pathlib.Path({report!r}).write_text(json.dumps(dict(os.environ)))
 """
 
 
-def test_flower_is_handed_a_private_environment(cli, scenario_file, tmp_path, monkeypatch):
-    home, commands = tmp_path / "home", tmp_path / "bin"
+def test_flower_is_handed_a_private_environment(run, tmp_path, monkeypatch):
+    home, stand_in = tmp_path / "home", tmp_path / "python"
     home.mkdir()
-    commands.mkdir()
-    (commands / "flwr").write_text(STAND_IN.format(python=sys.executable, report=str(tmp_path / "seen.json")))
-    (commands / "flwr").chmod(0o755)
-    monkeypatch.setattr("umbel.environment.sysconfig.get_path", lambda _: str(commands))
-    for name in [name for name in os.environ if name.startswith(("FLWR_", "RAY_"))]:
+    stand_in.write_text(STAND_IN.format(python=sys.executable, report=str(tmp_path / "seen.json")))
+    stand_in.chmod(0o755)
+    monkeypatch.setattr("umbel.engines.flower.sys", SimpleNamespace(executable=str(stand_in)))
+    for name in [name for name in os.environ if name.startswith(("FLWR_", "RAY_", "MPL", "CUDA_CACHE"))]:
         monkeypatch.delenv(name)
     for name, value in {"HOME": home, "FLWR_HOME": home, "FLWR_TELEMETRY_ENABLED": 1, "RAY_ADDRESS": "auto"}.items():
         monkeypatch.setenv(name, str(value))
 
-    status, printed = cli("run", scenario_file, "--out", "out")
-    assert status == 1 and "ended before the run did" in printed  # Though the stand-in exited with 0.
+    with pytest.raises(umbel.RunError, match="ended before the run did"):  # Though the stand-in exited with 0.
+        run(engine="flower")
     seen = json.loads((tmp_path / "seen.json").read_text())
-    assert seen["environment"].items() >= {
+    assert seen.items() >= {
         ("FLWR_TELEMETRY_ENABLED", "0"),
         ("FLWR_DISABLE_UPDATE_CHECK", "1"),
         ("FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION", "1"),
         ("RAY_USAGE_STATS_ENABLED", "0"),
         ("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0"),
         ("RAY_ADDRESS", "local"),
+        ("HOME", str(home)),
     }
-    assert seen["files"]["ray_bootstrap_config.yaml"].strip() == "{}"
-    assert Path(seen["environment"]["FLWR_HOME"]).parent == Path(seen["environment"]["HOME"]) != home
-    assert not list(home.iterdir()) and not Path(seen["environment"]["HOME"]).exists()
+    scratch = Path(seen["RAY_TMPDIR"])
+    assert all(Path(seen[name]).is_relative_to(scratch) for name in ("FLWR_HOME", "MPLCONFIGDIR", "CUDA_CACHE_PATH"))
+    assert not list(home.iterdir()) and not scratch.exists()
 
 
 def test_a_run_and_its_report_leave_the_home_folder_alone(spawn, scenario_file, tmp_path):

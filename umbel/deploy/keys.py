@@ -1,4 +1,4 @@
-"""A private certificate authority, the server's certificate, and node keys."""
+"""A private certificate authority, the server's certificate, node keys, and a certificate for one run."""
 
 import ipaddress
 from datetime import UTC, datetime, timedelta
@@ -9,6 +9,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat, PublicFormat
 
 VALID_DAYS = 5 * 365
+_LOOPBACK = x509.IPAddress(ipaddress.ip_address("127.0.0.1"))
 
 
 def certificates(host: str) -> tuple[bytes, bytes, bytes, bytes]:
@@ -24,11 +25,16 @@ def certificates(host: str) -> tuple[bytes, bytes, bytes, bytes]:
     limits = (
         x509.BasicConstraints(False, None),
         usage,
-        x509.SubjectAlternativeName({name, x509.IPAddress(ipaddress.ip_address("127.0.0.1"))}),
+        x509.SubjectAlternativeName({name, _LOOPBACK}),
     )
     server = _issue("umbel server", server_key, authority_key, *limits)
-    keys = [key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()) for key in (authority_key, server_key)]
-    return authority, keys[0], server, keys[1]
+    return authority, _pem(authority_key), server, _pem(server_key)
+
+
+def loopback_certificate() -> tuple[bytes, bytes]:
+    """Return a self-signed certificate and its key, in PEM, for processes of one machine that trust only each other."""
+    key = ec.generate_private_key(ec.SECP256R1())
+    return _issue("umbel authority", key, key, x509.SubjectAlternativeName([_LOOPBACK])), _pem(key)
 
 
 def node_key() -> tuple[bytes, bytes]:
@@ -36,6 +42,10 @@ def node_key() -> tuple[bytes, bytes]:
     key = ec.generate_private_key(ec.SECP384R1())
     public = key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH)
     return key.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, NoEncryption()), public + b"\n"
+
+
+def _pem(key: ec.EllipticCurvePrivateKey) -> bytes:
+    return key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
 
 
 def _issue(

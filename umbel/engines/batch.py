@@ -9,9 +9,10 @@ from pydantic import BaseModel, TypeAdapter
 
 from umbel.client.messages import Setup
 from umbel.engines.direct import run_direct
+from umbel.engines.lean_ray import trim_ray
 from umbel.engines.reuse import recorded
 from umbel.engines.supervisor import scratch_folder, supervise
-from umbel.environment import private_environment
+from umbel.environment import driver_environment
 from umbel.errors import explain, portable
 from umbel.machine import gpu_share, uses_gpu
 from umbel.server.relay import Relay
@@ -40,7 +41,7 @@ def run_batch(batch: Batch) -> Failures:
         supervise(
             [sys.executable, "-P", "-m", __name__, str(scratch)],
             scratch,
-            private_environment(scratch, batch.ray_address),
+            driver_environment(scratch, batch.ray_address),
         )
         return _FAILURES.validate_json(answer.read())
 
@@ -59,6 +60,7 @@ def _attempt(setup: Setup, out: Path, workers: int) -> dict[str, str | bool] | N
 def _drive(batch: Batch) -> Failures:
     import ray
 
+    trim_ray()
     first = next(iter(batch.runs.values())).scenario
     cpus, store_bytes = (None, None) if batch.ray_address else (batch.workers * first.threads, 80 * 2**20)
     ray.init(num_cpus=cpus, object_store_memory=store_bytes, include_dashboard=False, logging_level=logging.ERROR)

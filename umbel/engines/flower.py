@@ -1,5 +1,6 @@
 """The Flower engine: `flwr run` on a SuperLink of its own, or on a deployment's."""
 
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ import tomli_w
 from umbel.client.messages import Setup
 from umbel.deploy.folders import Server
 from umbel.engines.supervisor import scratch_folder, supervise
-from umbel.environment import private_environment
+from umbel.environment import Link, driver_environment
 from umbel.machine import gpu_share, uses_gpu
 
 STORE_BYTES_PER_WORKER = 512 * 2**20
@@ -39,23 +40,25 @@ def run_simulated(
         federation["client-resources-num-gpus"] = gpu_share(workers)
     sizes = " ".join(f"{key}={value}" for key, value in federation.items())
     with scratch_folder() as scratch:
-        command = [*_command(setup, out, resume, scratch), "--federation-config", sizes]
+        app = _write_app(setup, out, resume, scratch)
+        command = [sys.executable, "-P", "-m", "umbel.engines.simulation", str(scratch), str(app), sizes]
         store = {"RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES": str(max(workers, 2) * STORE_BYTES_PER_WORKER)}
-        supervise(command, scratch, private_environment(scratch, ray_address) | store)
+        supervise(command, scratch, driver_environment(scratch, ray_address) | store)
 
 
 def run_deployed(setup: Setup, out: Path, resume: bool, server: Server) -> None:
     """Submit to a deployment's SuperLink on this machine. If this process ends, the run goes on."""
-    link = {"address": server.link_address, "root-certificates": str(server.authority)}
+    link: Link = {"address": server.link_address, "root-certificates": str(server.authority)}
     with scratch_folder(server.path / "state") as scratch:
-        supervise(_command(setup, out, resume, scratch), scratch, private_environment(scratch, link=link))
+        command = ["flwr", "run", str(_write_app(setup, out, resume, scratch)), "--stream"]
+        supervise(command, scratch, driver_environment(scratch, link=link))
 
 
-def _command(setup: Setup, out: Path, resume: bool, scratch: Path) -> list[str]:
+def _write_app(setup: Setup, out: Path, resume: bool, scratch: Path) -> Path:
     app, scenario = scratch / "app", scratch / "scenario.toml"
     app.mkdir()
     scenario.write_text(tomli_w.dumps(setup.scenario.plain()), encoding="utf-8")
     paths = {"scenario": scenario, "out": out, "data-dir": setup.data_dir, "relay-dir": scratch}
     config = {key: str(path) for key, path in paths.items()} | {"resume": resume}
     (app / "pyproject.toml").write_text(app_manifest("umbel-run", config), encoding="utf-8")
-    return ["flwr", "run", str(app), "--stream"]
+    return app

@@ -26,7 +26,10 @@ _EXITED = "exited"
 
 @contextmanager
 def scratch_folder(parent: Path = Path("/tmp")) -> Iterator[Path]:
-    """The default is short on purpose: Ray puts sockets in here, whose paths may have 107 bytes at most."""
+    """Yield a folder that only this user can enter, which is what guards the sockets and keys in it.
+
+    The default is short on purpose: the path of a socket may have 107 bytes at most.
+    """
     with tempfile.TemporaryDirectory(prefix="umbel-", dir=parent, ignore_cleanup_errors=True) as folder:
         yield Path(folder)
 
@@ -35,7 +38,7 @@ def supervise(command: Sequence[str], scratch: Path, environment: dict[str, str]
     """Run `command` until it leaves a verdict with the relay in `scratch`."""
     if (printed := run_until(Relay(scratch).ended, command, scratch, environment)) is not None:
         tail = _last_words(printed.splitlines())
-        raise RunError(f"{Path(command[0]).name} ended before the run did. Its last words:\n{tail}")
+        raise RunError(f"the engine ended before the run did. Its last words:\n{tail}")
 
 
 def run_until(
