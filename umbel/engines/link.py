@@ -22,7 +22,7 @@ def start_link(folder: Path) -> None:
     path = str(folder / "link.sock")
     sys.argv[1:] = ["--insecure", "--simulation", "--isolation", "process"]
     app = create_app(_parse_superlink_lifespan_config(), SuperLinkLifespan)
-    server = uvicorn.Server(uvicorn.Config(app, loop="asyncio", log_config=None, access_log=False))
+    server = uvicorn.Server(uvicorn.Config(app, loop="asyncio", ws="none", log_config=None, access_log=False))
     listener = socket.create_server(path, family=socket.AF_UNIX)
     threading.Thread(target=server.run, args=([listener],), daemon=True).start()
     _turn_clients_to(path)
@@ -34,6 +34,6 @@ def _turn_clients_to(path: str) -> None:
     def create_for_socket(client: ProtobufClient, *arguments: Any, **options: Any) -> None:
         create(client, *arguments, **options)
         client._client.close()
-        client._client = httpx.Client(transport=httpx.HTTPTransport(uds=path, verify=False), timeout=None)
+        client._client = httpx.Client(transport=httpx.HTTPTransport(uds=path), timeout=client._client.timeout)
 
     ProtobufClient.__init__ = create_for_socket  # type: ignore[assignment, method-assign]
