@@ -38,11 +38,12 @@ def split(scenario: Scenario, data_dir: Path, out: Path) -> dict[str, int]:
             dealt.append((job, shards, Samples.of(open_source(job, data_dir, len(fleet), False), "test", job)))
     totals = dict.fromkeys(places, 0)
     for job, shards, test in dealt:
-        _write(out / "server" / "data" / f"{job.name}.npz", x_test=test.x, y_test=test.y)
+        x, y = test.as_given(slice(None))
+        _write(out / "server" / "data" / f"{job.name}.npz", x_test=x, y_test=y)
         for name, device in places.items():
             if len(rows := shards.of(device)):
-                own = {"x_train": shards.samples.x[rows], "y_train": shards.samples.y[rows]}
-                _write(folders[name] / f"{job.name}.npz", **own, noise=shards.noise[[device]])
+                x, y = shards.samples.as_given(rows)
+                _write(folders[name] / f"{job.name}.npz", x_train=x, y_train=y, noise=shards.noise[[device]])
                 totals[name] += len(rows)
     return totals
 

@@ -55,6 +55,11 @@ class Spec(BaseModel, frozen=True):
     frozen_magnitude: float | None = None
     """The sum of the other frozen parameters' magnitudes, by which a host knows that it has built the same."""
 
+    def takes(self, shape: tuple[int, ...], outputs: int) -> bool:
+        """Tell whether a host's samples fit the model. Bytes of two axes count as a grey image until they are ids."""
+        same_shape = shape == self.shape or (not self.scaled and shape == (1, *self.shape))
+        return same_shape and (self.label_shape is None or outputs <= self.outputs)
+
     def but(self, **changes: object) -> Self:
         return self.model_copy(update=changes)
 

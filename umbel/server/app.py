@@ -21,6 +21,8 @@ from umbel.inputs.overrides import parse_setting
 from umbel.inputs.scenario_file import BUILT_IN, code_files, gather, load_scenario
 from umbel.results.folder import fresh_path
 from umbel.results.reading import load
+from umbel.server.checkpoint import has_begun
+from umbel.server.idle import refuse_idle
 from umbel.server.relay import Relay
 
 app = ServerApp()
@@ -52,8 +54,10 @@ def _run(grid: Grid, config: Mapping[str, Any]) -> Path:
     changes = dict(map(parse_setting, shlex.split(config.get("set", ""))))
     settings = gather(config.get("strategy"), config.get("allocator"), None if seed == -1 else seed, changes)
     bundle = get_project_dir(grid.run.fab_id, grid.run.fab_version, grid.run.fab_hash)
-    scenario = load_scenario(_scenario_file(name, home, bundle, deployed), settings, home)
-    sources = {str(file): file.read_text(encoding="utf-8") for file in code_files(scenario)} if deployed else {}
+    scenario = load_scenario(file := _scenario_file(name, home, bundle, deployed), settings, home)
+    if not (config.get("resume") and has_begun(home / config.get("out", ""))):
+        refuse_idle(file, [settings], home)
+    sources = {str(code): code.read_text(encoding="utf-8") for code in code_files(scenario)} if deployed else {}
     setup = Setup(
         scenario=scenario, data_dir=home / (config.get("data-dir") or "data"), deployed=deployed, sources=sources
     )

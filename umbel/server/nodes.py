@@ -121,8 +121,8 @@ class DeployedNodes(GridTransport):
         for job, holding in new.holdings.items():
             spec = setup.specs.get(job)
             others = [member.holdings[job].shape for member in self._members.values() if job in member.holdings]
-            shape = spec.shape if spec else next(iter(others), holding.shape)
-            if len(holding.samples) != 1 or holding.shape != shape or (spec and holding.outputs > spec.outputs):
+            fits = spec.takes(holding.shape, holding.outputs) if spec else set(others) <= {holding.shape}
+            if len(holding.samples) != 1 or not fits:
                 raise InputError(f"its data for {job} has another shape, or more classes, than the model")
         taken = {member.device for member in self._members.values()}
         return place_of(name, load_fleet(setup.scenario).names, taken, bool(setup.scenario.devices.file))

@@ -16,7 +16,8 @@ import numpy as np
 from umbel.arrays import Array
 
 CACHE_LINE_BYTES = 64
-_KEPT = bool(os.environ.get("NUMBA_CACHE_DIR")) or os.access(Path(__file__).parent, os.W_OK)
+_CACHE = Path(__file__).with_name("__pycache__")
+_KEPT = bool(os.environ.get("NUMBA_CACHE_DIR")) or os.access(_CACHE if _CACHE.exists() else _CACHE.parent, os.W_OK)
 """Otherwise Numba would turn to the home folder."""
 
 
