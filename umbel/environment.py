@@ -10,6 +10,7 @@ from pathlib import Path
 import tomli_w
 
 from umbel.deploy.keys import loopback_certificate
+from umbel.files import CACHES
 
 PRIVATE = {
     "FLWR_TELEMETRY_ENABLED": "0",
@@ -17,9 +18,6 @@ PRIVATE = {
     "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
 }
 """Without these Flower posts telemetry, looks for updates, and installs the app's dependencies at every run."""
-
-CACHES = ("MPLCONFIGDIR", "CUDA_CACHE_PATH")
-"""Unless these name a folder, Matplotlib and CUDA write to the home folder."""
 
 NO_PORT = "127.0.0.1:0"
 """The address of a SuperLink that has no port. Nobody can listen there, so a client that tries it finds no one."""

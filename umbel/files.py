@@ -6,6 +6,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+CACHES = ("MPLCONFIGDIR", "CUDA_CACHE_PATH")
+"""Unless these name a folder, Matplotlib and CUDA write to the home folder."""
+
 
 @contextmanager
 def replacing(file: Path) -> Iterator[BinaryIO]:

@@ -13,6 +13,7 @@ from umbel import __version__
 from umbel.cli.deploy import deploy
 from umbel.cli.options import DataDir, RayAddress, ScenarioName, Settings, Workers, parsed
 from umbel.errors import InputError, explain
+from umbel.files import CACHES
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode="rich")
 app.add_typer(deploy, name="deploy")
@@ -176,8 +177,8 @@ def main() -> None:
         if signal.getsignal(name) is signal.SIG_DFL:
             signal.signal(name, signal.default_int_handler)
     try:
-        with tempfile.TemporaryDirectory(prefix="umbel-") as caches:  # These would go into the home folder.
-            os.environ.update({name: caches for name in ("MPLCONFIGDIR", "CUDA_CACHE_PATH") if name not in os.environ})
+        with tempfile.TemporaryDirectory(prefix="umbel-") as caches:
+            os.environ.update({name: caches for name in CACHES if name not in os.environ})
             app(prog_name="umbel")
     except Exception as error:
         print(f"umbel: {explain(error)}", file=sys.stderr)
