@@ -30,6 +30,8 @@ def data(kind):
         return (x, labels, 1) if kind == "N×C×T" else (x.transpose(0, 2, 1), labels, 2)
     x = (rng.normal(size=(count, 3, 12, 12)) + labels[:, None, None, None] / 2).astype(np.float32)
     targets = {"masks": np.digitize(x[:, 0], [0, 1, 2]), "two": labels // 2, "tags": (x[:, 0, 0, :4] > 1).astype(int)}
+    targets |= {"two as real": labels // 2 * 1.0, "real": x[:, 0, 0, 0], "column of counts": labels[:, None]}
+    targets |= {"picture": x[:, :1]}
     return x, targets.get(kind, labels), 1
 
 
@@ -68,7 +70,15 @@ CASES = [
     case("data_class", scores=lambda outputs: outputs.logits),
     case("per_pixel", "masks"),
     case("sigmoid", "two", scores=lambda p: torch.stack([1 - p, p], 1), loss="binary_loss"),
-    case("dense", "tags", loss="multi_label_loss", metric="loss"),
+    case("dense", "tags", loss="logit_loss", metric="loss"),
+    *map(case, ("merging", "on_parameters", "traced")),
+    case("exits", scores=lambda outputs: outputs[1], loss="both_exits"),
+    case("clamped", "two", scores=lambda p: torch.stack([1 - p, p], 1), loss="binary_loss", learning_rate=0.005),
+    case("vector", "two as real", scores=lambda z: torch.stack([-z, z], 1), loss="logit_loss"),
+    case("vector", "real", loss="squared_error", metric="loss"),
+    case("column", "column of counts", loss="squared_error", metric="loss"),
+    case("autoencoder", "picture", loss="absolute_error", metric="loss"),
+    case("hashed", "last id"),
     case("lstm", "last id", scores=lambda outputs: outputs[0], loss="unpacking_loss", standardise=False),
     case("sparse", "last id", scores=lambda outputs: outputs[0]),
     case("sparse", "last id", scores=lambda outputs: outputs[0], optimiser={"kind": "adam"}, learning_rate=0.002),
@@ -85,7 +95,9 @@ def tensors(x, y, axis, job, model):
         others = tuple(set(range(x.ndim)) - {axis})
         x = (x - x[-TESTED:].mean(others, keepdims=True)) / x[-TESTED:].std(others, keepdims=True)
     dtype = torch.int64 if axis is None else torch.float64 if model == "float64" else torch.float32
-    return torch.tensor(x).to(dtype).contiguous(), torch.tensor(y).to(torch.float32 if "metric" in job else torch.int64)
+    return torch.tensor(x).to(dtype).contiguous(), torch.tensor(y).to(
+        torch.float32 if "metric" in job or y.dtype.kind == "f" else torch.int64
+    )
 
 
 def built(model, x, state=None):
@@ -124,7 +136,7 @@ def averaged(states):
 
 
 @pytest.mark.parametrize(("model", "kind", "paths", "scores", "job"), CASES)
-@pytest.mark.filterwarnings("ignore:`torch.jit.script`", "ignore:None of the inputs have requires_grad")
+@pytest.mark.filterwarnings("ignore:`torch.jit", "ignore:None of the inputs have requires_grad")
 def test_a_model_trains_as_in_a_plain_loop(run, model, kind, paths, scores, job):
     raw, labels, axis = data(kind)
     split = {"x_train": raw[:-TESTED], "y_train": labels[:-TESTED], "x_test": raw[-TESTED:], "y_test": labels[-TESTED:]}

@@ -34,6 +34,10 @@ def sensors(channels, steps):
         (RNG.normal(size=(200, 50, 2)) * [1, 1e-3], "auto", "channels-last (N×T×C)", 2),
         (RNG.normal(size=(200, 3, 90)) + np.arange(90), "auto", "channels-first (N×C×T)", 1),
         (RNG.integers(900, 1100, (200, 64, 6)).astype(np.int16), "auto", "channels-last (N×T×C)", 2),
+        (RNG.normal(size=(200, 10, 30)) + RNG.normal(size=30), "auto", "channels-last (N×T×C)", 2),
+        (RNG.normal(size=(200, 40, 32)) + np.linspace(-20, 0, 40)[:, None], "auto", "channels-first (N×C×T)", 1),
+        (RNG.normal(size=(20, 6, 6, 6, 2)), "auto", "channels-last (N×…×C)", 4),
+        (RNG.normal(size=(200, 12, 8, 8)), "auto", "channels-first (N×C×H×W)", 1),
         (RNG.normal(size=(200, 12, 12)), "auto", "one channel", None),
         (RNG.normal(size=(200, 12, 12)), "channels-first", "channels-first (N×C×T)", 1),
         (RNG.normal(size=(200, 3, 32)), "channels-last", "channels-last (N×T×C)", 2),
@@ -136,6 +140,30 @@ def test_outputs_that_cannot_be_told_apart_need_a_loss_and_a_metric(run):
     scenario["jobs"][0]["target_above"] = scenario["jobs"][0].pop("target_accuracy")
     job = run(scenario=scenario).jobs["a"]
     assert job["accuracy"] is None and 0.2 < job["metric"] < 0.5
+
+
+class Regressor(nn.Sequential):
+    def __init__(self, hidden=3):
+        super().__init__(nn.Linear(4, hidden), nn.Linear(hidden, 1), nn.Flatten(0))
+
+
+def mean_square(outputs, targets):
+    return ((outputs - targets) ** 2).mean()
+
+
+def always_crossed(outputs, targets):
+    return mean_square(outputs[:, None], targets.flatten())
+
+
+def test_a_metric_never_pairs_every_output_with_every_target(run):
+    x = RNG.normal(size=(60, 4))
+    scenario = own(x, x[:, 0], model=f"{__name__}:Regressor", loss="mse", metric=f"{__name__}:mean_square")
+    scenario["jobs"][0]["target_below"] = -scenario["jobs"][0].pop("target_accuracy")
+    job = run(scenario=scenario).jobs["a"]
+    assert job["metric"] == pytest.approx(job["loss"])
+    assert run({"jobs.a.loss": "torch.nn:MSELoss"}, scenario).jobs["a"]["loss"] == pytest.approx(job["loss"], rel=1e-4)
+    with pytest.raises(umbel.InputError, match="every output with every target"):
+        run({"jobs.a.metric": f"{__name__}:always_crossed"}, scenario)
 
 
 def test_batches_are_joined_along_their_samples():

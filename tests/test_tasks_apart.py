@@ -56,6 +56,14 @@ class Global(Base):
         return 1 + 0.01 * (STEPS + STATE["calls"] + self.calls + helpers.calls)
 
 
+class Importing(Base):
+    def factor(self):
+        import late_helpers
+
+        late_helpers.calls += 1
+        return 1 + 0.01 * late_helpers.calls
+
+
 class Noisy(Base):
     def factor(self):
         return 1 + np.random.rand() + random.random()
@@ -115,8 +123,9 @@ class Thawing(Base):
 @pytest.fixture
 def scenario(tmp_path, monkeypatch):
     (tmp_path / "models.py").write_text(MODELS)
-    (tmp_path / "helpers.py").write_text("calls = 0\n")
-    monkeypatch.delitem(sys.modules, "helpers", raising=False)
+    for name in ("helpers", "late_helpers"):
+        (tmp_path / f"{name}.py").write_text("calls = 0\n")
+        monkeypatch.delitem(sys.modules, name, raising=False)
     x = np.random.default_rng(0).normal(size=(1900, 2000)).astype(np.float32)
     y = (x[:, 0] > 0).astype(int)
     np.savez("own.npz", x_train=x[:400], y_train=y[:400], x_test=x[400:], y_test=y[400:])
@@ -130,7 +139,7 @@ def scenario(tmp_path, monkeypatch):
 
 
 def test_workers_never_change_a_result(run, scenario):
-    names = ("Features", "Global", "Noisy", "AlwaysDrops", "WritesInTests", "by_numpy")
+    names = ("Features", "Global", "Importing", "Noisy", "AlwaysDrops", "WritesInTests", "by_numpy")
     jobs = {name: {"model": f"models.py:{name}"} for name in names}
     jobs |= {name: {"model": "models.py:penalised", "loss": "models.py:penalty"} for name in ("first", "second")}
     one, two = (run(scenario=scenario(**jobs), workers=workers) for workers in (1, 2))

@@ -285,16 +285,88 @@ def segmenter():
     return nn.Sequential(nn.Conv2d(3, 8, 3, 2, 1), nn.SiLU(), nn.ConvTranspose2d(8, 4, 2, 2))
 
 
+class Merging(Dense):
+    """A low-rank update that is added into the frozen weight for tests, and taken out again for training."""
+
+    def __init__(self):
+        super().__init__()
+        self.up, self.down, self.merged = nn.Parameter(torch.randn(16, 2) / 4), nn.Linear(432, 2, bias=False), False
+        self.body.requires_grad_(False)
+
+    def train(self, mode=True):
+        if mode == self.merged:
+            self.body.weight.data += (-1 if mode else 1) * (self.up @ self.down.weight).detach()
+            self.merged = not mode
+        return super().train(mode)
+
+    def features(self, x):
+        return (self.body(x.flatten(1)) + (0 if self.merged else self.down(x.flatten(1)) @ self.up.T)).relu()
+
+
+class OnParameters(Dense):
+    """Keeps state in a gradient hook's closure, and as an attribute of a parameter."""
+
+    def __init__(self):
+        super().__init__()
+        past = [0]
+
+        def smoothed(gradient):
+            past[0] = 0.9 * past[0] + gradient
+            return past[0]
+
+        self.head.weight.register_hook(smoothed)
+
+    def forward(self, x):
+        self.body.weight.uses = getattr(self.body.weight, "uses", 0) + self.training
+        return super().forward(x) * (1 + self.body.weight.uses / 4)
+
+
+class Exits(Dense):
+    def __init__(self):
+        super().__init__()
+        self.last = nn.Linear(4, 4)
+
+    def forward(self, x):
+        early = super().forward(x)
+        return [early, self.last(early.tanh())]
+
+
+def both_exits(outputs, targets):
+    return sum(functional.cross_entropy(scores, targets) for scores in outputs)
+
+
+class Clamped(nn.Linear):
+    def forward(self, x):
+        return (1 / (1 + torch.exp(-super().forward(x.flatten(1))))).clamp(1e-6, 1 - 1e-6)[:, 0]
+
+
+def one_output(*last):
+    return nn.Sequential(nn.Flatten(), nn.Linear(432, 8), nn.Tanh(), nn.Linear(8, 1), *last)
+
+
+def logit_loss(outputs, targets):
+    return functional.binary_cross_entropy_with_logits(outputs, targets)
+
+
+def squared_error(outputs, targets):
+    return ((outputs - targets) ** 2).mean()
+
+
+def absolute_error(outputs, targets):
+    return functional.l1_loss(outputs, targets)
+
+
+class Hashed(nn.EmbeddingBag):
+    def forward(self, x):
+        return super().forward((x.long() * 31 + 7) % 50)
+
+
 def binary_classifier():
     return nn.Sequential(nn.Flatten(), nn.Linear(432, 1), nn.Sigmoid(), nn.Flatten(0))
 
 
 def binary_loss(outputs, targets):
     return functional.binary_cross_entropy(outputs, targets.float())
-
-
-def multi_label_loss(outputs, targets):
-    return functional.binary_cross_entropy_with_logits(outputs, targets)
 
 
 class Recurrent(nn.Module):
@@ -389,6 +461,15 @@ BUILDERS = {
     "residual": resnet,
     "per_pixel": segmenter,
     "sigmoid": binary_classifier,
+    "merging": Merging,
+    "on_parameters": OnParameters,
+    "exits": Exits,
+    "traced": lambda: torch.jit.trace(small_cnn(), torch.ones(2, 3, 12, 12)),
+    "clamped": lambda: Clamped(432, 1),
+    "column": one_output,
+    "vector": lambda: one_output(nn.Flatten(0)),
+    "autoencoder": lambda: nn.Conv2d(3, 1, 3, padding=1),
+    "hashed": lambda: nn.Sequential(Hashed(50, 8), nn.Linear(8, VOCABULARY)),
     "lstm": Recurrent,
     "sparse": lambda: Recurrent(nn.GRU, sparse=True),
     "tagger": Tagger,

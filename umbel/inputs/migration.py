@@ -1,7 +1,9 @@
 """Scenarios of earlier formats, as today's. Their runs keep the rules that they were made with."""
 
 import copy
+import logging
 from collections.abc import Collection
+from functools import cache
 from typing import Any
 
 from umbel.scenario import FORMAT, SERVER_DEFAULTS
@@ -55,3 +57,14 @@ def forget_counts(written: dict[str, Any], data: dict[str, Any], changed: Collec
         is_set = any(f"jobs.{job}.cycles_per_sample" in changed for job in (place, old.get("name")))
         if not is_set and any(old.get(key) != (data["training"] | new).get(key) for key in _DECIDE_CYCLES):
             new.pop("cycles_per_sample", None)
+        elif not is_set and "cycles_per_sample" in new and ":" in str(new.get("model")):
+            warn_of_count(str(new.get("name")))
+
+
+@cache
+def warn_of_count(job: str) -> None:
+    logging.getLogger("umbel").warning(
+        "Job %s keeps the cycles_per_sample of its stored run. If umbel 0.2.0 counted that figure, it is wrong for "
+        "recurrent, attention and frozen layers: start a new run from a scenario without the key.",
+        job,
+    )

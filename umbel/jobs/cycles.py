@@ -128,7 +128,7 @@ def _product(name: str, args: Any, output: Tensor) -> tuple[float, list[Tensor]]
         columns = right.shape[-1] if right.ndim > 1 else 1
         terms = _entries(left) * columns * _entries(right) / max(right.numel(), 1)
         return (8 if output.is_complex() else 2) * terms, [left, right]
-    if name == "convolution":
+    if name in ("convolution", "_convolution"):
         return _convolution(args[0] if args[6] else output, args[1]), list(args[:2])
     if name == "convolution_backward":
         return _convolution(args[1] if args[7] else args[0], args[2]) * sum(args[10][:2]), list(args[1:3])

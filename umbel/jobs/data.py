@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 from pydantic import BaseModel
@@ -14,6 +14,9 @@ from umbel.errors import InputError
 from umbel.inputs.code import is_reference
 from umbel.jobs import layouts
 from umbel.scenario import Job
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 MAX_CLASSES = 100_000
 UNLABELLED = -100
@@ -25,6 +28,18 @@ _STANDARDS = {
     "cifar10": ([0.4914, 0.4822, 0.4465], [0.2470, 0.2435, 0.2616]),
     "svhn": ([0.4377, 0.4438, 0.4728], [0.1980, 0.2010, 0.1970]),
 }
+
+
+class Form(BaseModel, frozen=True):
+    """The type of the targets that a user's function gets, and the shape of one sample's."""
+
+    dtype: str
+    shape: tuple[int, ...]
+
+    def of(self, targets: "Tensor") -> "Tensor":
+        import torch  # A host joins without PyTorch, which takes seconds to import.
+
+        return targets.to(getattr(torch, self.dtype)).reshape(len(targets), *self.shape)
 
 
 class Spec(BaseModel, frozen=True):
@@ -44,10 +59,15 @@ class Spec(BaseModel, frozen=True):
     dtype: str = "float32"
     label_shape: tuple[int, ...] | None = ()
     """Of one sample's labels. None for real targets."""
+    classes: int = 0
+    loss_form: Form | None = None
+    metric_form: Form | None = None
+    choices: dict[int, int] = {}
+    """Which output is the prediction, by the number of those that could be."""
     classes_last: bool = False
     """Where an output's shape leaves it open, whether the classes follow the positions."""
     probabilities: bool = False
-    """Whether a single output has been through a sigmoid."""
+    """Whether a single score is a probability, and not a logit."""
     lazy: bool = False
     """Whether the model makes tensors in its first pass."""
     moving: tuple[str, ...] = ()
@@ -58,7 +78,7 @@ class Spec(BaseModel, frozen=True):
     def takes(self, shape: tuple[int, ...], outputs: int) -> bool:
         """Tell whether a host's samples fit the model. Bytes of two axes count as a grey image until they are ids."""
         same_shape = shape == self.shape or (not self.scaled and shape == (1, *self.shape))
-        return same_shape and (self.label_shape is None or outputs <= self.outputs)
+        return same_shape and (self.label_shape is None or outputs <= self.classes)
 
     def but(self, **changes: object) -> Self:
         return self.model_copy(update=changes)
@@ -135,7 +155,8 @@ class Samples:
         return self._spec(outputs, "ids, not scaled").but(scaled=False, shape=shape)
 
     def _spec(self, outputs: int, layout: str) -> Spec:
-        return Spec(shape=self.shape, outputs=max(outputs, self.outputs), layout=layout, label_shape=self.label_shape)
+        outputs = max(outputs, self.outputs)
+        return Spec(shape=self.shape, outputs=outputs, classes=outputs, layout=layout, label_shape=self.label_shape)
 
     def _described(self, axis: int | None) -> str:
         if self.x.ndim == 2:
@@ -152,15 +173,24 @@ class Samples:
 def _label_shape(y: Array, key: str, job: Job) -> tuple[int, ...] | None:
     """Return the shape of one sample's labels, or None if the targets are real."""
     own_loss, several = job.loss not in ("cross-entropy", "mse"), y[0].size > 1
-    if job.loss == "mse" or (own_loss and (y.dtype.kind == "f" or (several and np.abs(y).max() >= MAX_CLASSES))):
+    whole = y.dtype.kind != "f" or (job.metric == "accuracy" and not (y % 1).any())
+    one_hot = several and y.ndim == 2 and y.min() == 0 and y.max() == 1 and (y.sum(axis=1) == 1).all()
+    are_classes = (
+        whole and not one_hot and y.max() < MAX_CLASSES and (several or y.min() >= 0 or job.metric == "accuracy")
+    )
+    if job.loss == "mse" or (own_loss and not are_classes):
         if job.metric == "accuracy":
             raise InputError(f'{key} holds real targets, which have no accuracy. Set metric = "loss" and target_below.')
         return None
     if own_loss and several:
         return y.shape[1:]
     labels = y[y != UNLABELLED] if several and y.dtype.kind in "if" else y
-    one_hot = several and y.ndim == 2 and y.dtype.kind == "f" and y.min() == 0 and (y.sum(axis=1) == 1).all()
-    if one_hot or labels.min(initial=0) < 0 or labels.max(initial=0) >= MAX_CLASSES or (labels % 1).any():
+    if (
+        (one_hot and y.dtype.kind == "f")
+        or labels.min(initial=0) < 0
+        or labels.max(initial=0) >= MAX_CLASSES
+        or (labels % 1).any()
+    ):
         raise InputError(
             f"{key} must hold one class number from 0 per sample, or per position with {UNLABELLED} for none. "
             'For real targets, set loss = "mse".'

@@ -18,6 +18,7 @@ from umbel.jobs.paths import Mode, Path
 BATCH_VALUES = 400_000
 """Batches have a fixed size, so the result does not depend on how many threads share them."""
 BATCH_SCORES = 2**24
+WHOLE_SCORES = 2**26
 LARGE_PARAMETERS = 10**7
 
 Scores = tuple[float | None, float, float]
@@ -55,10 +56,11 @@ def evaluate(network: Network, state: Array, samples: Samples, which: Array, poo
 
 def _test(network: Network, path: Path, samples: Samples, parts: list[Array], pool: Executor | None) -> Scores:
     job, feeder = network.job, network.feeder
+    roomy = sum(map(len, parts)) * _scores_per_sample(network) <= WHOLE_SCORES
 
     def judge(part: Array) -> _Batch:
         outputs = path.outputs(feeder.inputs(torch.from_numpy(samples.x[part])))
-        return _judge(network, outputs, feeder.targets(samples.y[part]))
+        return _judge(network, outputs, feeder.targets(samples.y[part]), roomy)
 
     if pool:
         traces = _traces(network, path)
@@ -78,13 +80,14 @@ def _test(network: Network, path: Path, samples: Samples, parts: list[Array], po
         targets = feeder.targets(samples.y[np.concatenate(parts)])
         if not batches[0].weight and job.loss not in LOSSES:
             loss = network.loss(joined(outputs, sizes, network.hardware), targets).double().mean().item()
-        value = network.metric(joined(outputs, sizes), targets.cpu()) if network.metric else value
+        if network.metric and (form := network.spec.metric_form):
+            value = network.metric(joined(outputs, sizes), form.of(targets.cpu()))
     value = loss if job.metric == "loss" else value
     return accuracy, loss, math.nan if value is None else float(value)
 
 
 @torch.no_grad()
-def _judge(network: Network, outputs: Any, y: Tensor) -> _Batch:
+def _judge(network: Network, outputs: Any, y: Tensor, roomy: bool) -> _Batch:
     """The loss takes the whole test set at once where it can, since a user's need not be a mean over samples."""
     job, spec, counts = network.job, network.spec, (0, 0)
     if spec.label_shape is not None:
@@ -93,7 +96,11 @@ def _judge(network: Network, outputs: Any, y: Tensor) -> _Batch:
     if job.loss in LOSSES:
         scores = predictions(outputs, y, spec)
         losses = LOSSES[job.loss](scores.float(), y, spec.but(classes_last=False) if spec.classes_last else spec)
-    elif network.loss_only_computes and isinstance(outputs, Tensor) and not spec.label_shape:
+    elif (
+        network.loss_only_computes
+        and isinstance(outputs, Tensor)
+        and (not spec.label_shape or (roomy and outputs.ndim > 2))
+    ):
         return _Batch(outputs=outputs, loss=0.0, weight=0, hits=counts)
     else:
         losses = network.loss(outputs, y)
@@ -106,10 +113,14 @@ def _traces(network: Network, path: Path) -> list[Any]:
     return [torch.get_rng_state().numpy().tobytes(), *(() if path.bypasses_model else network.versions())]
 
 
+def _scores_per_sample(network: Network) -> int:
+    return math.prod(network.spec.label_shape or ()) * network.spec.outputs
+
+
 def _batch_size(network: Network) -> int:
-    spec, written = network.spec, network.shortcuts.written
+    written = network.shortcuts.written
     size = min(max(BATCH_VALUES // network.feeder.input_values, 8), 500)
-    size = min(size, max(BATCH_SCORES // (math.prod(spec.label_shape or ()) * spec.outputs), 1))
+    size = min(size, max(BATCH_SCORES // _scores_per_sample(network), 1))
     if (network.shortcuts.chain or (written and written.take_over)) and size > 32:
         # The compiled loops are fastest on whole vectors. Deep models need the memory.
         return 32 if network.weights.layout.parameters > LARGE_PARAMETERS else size - size % 32

@@ -31,9 +31,7 @@ class Feeder:
 
     def targets(self, y: Array) -> Tensor:
         targets = torch.from_numpy(y).to(self._hardware)
-        if self._spec.label_shape is None:
-            return targets.double() if self._dtype == torch.float64 else targets
-        return targets.long().view(len(y), *self._spec.label_shape)
+        return targets if self._spec.label_shape is None else targets.long().view(len(y), *self._spec.label_shape)
 
     def made_up(self, count: int) -> Tensor:
         """Return inputs that are the same on every host."""

@@ -85,8 +85,11 @@ def build_model(name: str, shape: Shape, outputs: int) -> nn.Module:
 
 
 def _takes_arguments(function: Callable[..., object]) -> bool:
-    kinds = [parameter.kind for parameter in inspect.signature(function).parameters.values()]
-    return sum(kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for kind in kinds) > 0
+    """A first parameter with a number for its default, such as `num_classes=10`, is no shape."""
+    first = next(iter(inspect.signature(function).parameters.values()), None)
+    if first is None or first.kind > inspect.Parameter.POSITIONAL_OR_KEYWORD:
+        return False
+    return not isinstance(first.default, int | float | str)
 
 
 def _torchvision(name: str) -> Callable[[Shape, int], nn.Module]:

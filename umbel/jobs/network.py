@@ -43,7 +43,8 @@ def choose_hardware(scenario: Scenario) -> torch.device:
 def named_function(name: str, known: Mapping[str, Any], key: str) -> Any:
     if name not in known and not is_reference(name):
         raise InputError(f"{key}: {name!r} is not known. {suggest(name, known)}")
-    return known[name] if name in known else find(name)
+    found = known[name] if name in known else find(name)
+    return found() if isinstance(found, type) else found
 
 
 class Network:
@@ -52,12 +53,12 @@ class Network:
     def __init__(self, job: Job, spec: Spec, scenario: Scenario, tests: bool = False) -> None:
         self.job, self.spec, self.seed, self.hardware = job, spec, scenario.seed, choose_hardware(scenario)
         self.feeder = Feeder(spec, self.hardware)
-        self._given_loss = named_function(job.loss, LOSSES, "loss")
+        self.given_loss = named_function(job.loss, LOSSES, "loss")
         self.augmentations = [named_function(name, AUGMENTATIONS, "augment") for name in job.augment]
-        self.metric = named_function(job.metric, dict.fromkeys(("accuracy", "loss")), "metric") if tests else None
+        self.metric: Any = named_function(job.metric, dict.fromkeys(("accuracy", "loss")), "metric") if tests else None
         self._build()
         self.initial = self.weights.state()
-        self.loss_only_computes = job.loss in LOSSES or only_computes(self._given_loss)
+        self.loss_only_computes = job.loss in LOSSES or only_computes(self.given_loss)
         self.model_only_computes = only_computes(self.model)
         self._inert = all(map(only_computes, filter(None, [*self.augmentations, self.metric])))
         self.shortcuts = Shortcuts()
@@ -69,19 +70,17 @@ class Network:
 
     @property
     def loss(self) -> Loss:
-        return partial(self._given_loss, spec=self.spec) if self.job.loss in LOSSES else self._given_loss
+        if form := self.spec.loss_form:
+            return lambda outputs, targets: self.given_loss(outputs, form.of(targets))
+        return partial(self.given_loss, spec=self.spec)
 
     @property
     def is_built_once(self) -> bool:
         """If not, it keeps something that cannot be reset, and is built again for each task."""
         return self._start.complete
 
-    @property
-    def frozen_magnitude(self) -> float:
-        return sum(self.weights.magnitudes.values())
-
     def has_frozen(self, magnitude: float) -> bool:
-        return math.isclose(magnitude, self.frozen_magnitude, rel_tol=1e-6)
+        return math.isclose(magnitude, self.weights.frozen_magnitude, rel_tol=1e-6)
 
     def versions(self) -> list[int]:
         """Return a number for each tensor that the model holds, which rises when the tensor is written."""
@@ -95,18 +94,22 @@ class Network:
             self._materialise()
         self.model.train()  # It may freeze layers.
         self.weights = Weights(self.model, spec.moving)
-        self._start = Start(self.model, [self._given_loss, *self.augmentations, self.metric], self.weights.tensors)
+        self._start = Start(self.model, [self.given_loss, *self.augmentations, self.metric], self.weights.tensors)
 
     def _materialise(self) -> None:
-        """Give lazy layers their first pass. One that runs only in training needs a second, which spares the norms."""
+        """Give lazy layers their first pass, or a second if they run only in training. Buffers learn nothing by it."""
         for training in (False, True):
             waiting = any(map(nn.parameter.is_lazy, (*self.model.parameters(), *self.model.buffers())))
             if waiting or (self.spec.lazy and not training):
                 self.model.train(training)
                 for module in self.model.modules():
                     module.training &= not isinstance(module, nn.modules.batchnorm._NormBase)
+                before = {name: b.clone() for name, b in self.model.named_buffers() if not nn.parameter.is_lazy(b)}
                 with torch.no_grad():
                     self.model(arranged(self.feeder.made_up(2), False))
+                    for name, buffer in self.model.named_buffers():
+                        if name in before and before[name].shape == buffer.shape:
+                            buffer.copy_(before[name])
 
     def find_shortcuts(self, threads: int) -> None:
         """Look for faster ways to the same result, on this host."""

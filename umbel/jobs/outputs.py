@@ -39,21 +39,24 @@ def tensors(outputs: Any) -> Iterator[Tensor]:
 
 
 def predictions(outputs: Any, targets: Tensor, spec: Spec) -> Tensor:
-    """Return the output that answers `targets`: in their shape if they are real, or else with the classes second.
+    """Return the output that answers `targets`: in their shape if they are real, or else with the classes second."""
+    found = candidates(outputs, targets, spec)
+    return found[spec.choices.get(len(found), 0)]
 
-    Of several outputs it is the one named so, or the first with a score per class, or the only one that fits.
-    """
+
+def candidates(outputs: Any, targets: Tensor, spec: Spec) -> list[Tensor]:
+    """Return the output that is named as the prediction, or those with a score per class, or the only one that fits."""
     named = [fields(outputs)[name] for name in NAMES if fields(outputs).get(name) is not None]
     offered = list(tensors(named[:1] or outputs))
     fitting = [found for output in offered if (found := _fitted(output, targets, spec)) is not None]
-    exact = [found for found in fitting if spec.label_shape is None or found.shape[1] == spec.outputs]
+    exact = [found for found in fitting if spec.label_shape is None or found.shape[1] == spec.classes]
     if not exact and len(fitting) != 1:
         shapes = ", ".join(str(tuple(output.shape)) for output in offered[:8]) or type(outputs).__name__
         raise NoPredictionsError(
             f"it returns {shapes}, which gives no one prediction for targets of shape {tuple(targets.shape)}. "
             "Return a score per class, as `logits` if there are several outputs, or give a loss and a metric."
         )
-    return (exact or fitting)[0]
+    return exact or fitting
 
 
 def _fitted(output: Tensor, targets: Tensor, spec: Spec) -> Tensor | None:
@@ -64,7 +67,7 @@ def _fitted(output: Tensor, targets: Tensor, spec: Spec) -> Tensor | None:
     count, *positions = targets.shape
     positions = [side for side in positions if side > 1]
     if output.numel() == targets.numel():  # One score decides between two classes.
-        return output.reshape(count, 1, *positions)
+        return output.reshape(count, 1, *positions) if spec.classes == 2 else None
     if not positions:
         is_row = len(output) == count and output.numel() == count * max(output.shape[1:], default=1)
         return output.reshape(count, -1) if is_row else None
@@ -79,9 +82,9 @@ def _fitted(output: Tensor, targets: Tensor, spec: Spec) -> Tensor | None:
 def cross_entropy(outputs: Any, targets: Tensor, spec: Spec) -> Tensor:
     """Return a value per sample. Their mean is PyTorch's, which counts only the positions that have a label."""
     scores = predictions(outputs, targets, spec)
-    if scores.shape[1] < spec.outputs and targets.max() >= scores.shape[1]:
+    if scores.shape[1] < spec.classes and targets.max() >= scores.shape[1]:
         mark = f" Mark a position that has no label with {UNLABELLED}." if spec.label_shape else ""
-        raise InputError(f"the labels go up to {spec.outputs - 1}, but it scores {scores.shape[1]} classes.{mark}")
+        raise InputError(f"the labels go up to {spec.classes - 1}, but it scores {scores.shape[1]} classes.{mark}")
     losses = functional.cross_entropy(scores, targets, reduction="none")
     return losses.flatten(1).sum(dim=1) * (len(targets) / max(labelled(targets), 1)) if spec.label_shape else losses
 

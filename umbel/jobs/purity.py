@@ -122,6 +122,7 @@ class _Reader:
 
     def _visit_module(self, module: nn.Module) -> None:
         self._modules.append(module)
+        _require(not isinstance(module, torch.jit.ScriptModule))
         _require(not (module._backward_hooks or module._backward_pre_hooks or module._compiled_call_impl))
         kinds = type(module).__mro__
         own = {name for kind in kinds if not _is_torchs(kind) for name in vars(kind)} | vars(module).keys()

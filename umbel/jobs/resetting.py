@@ -4,6 +4,7 @@ Objects are reset in place. A copy would not do, since hooks and losses go on po
 """
 
 import dis
+import importlib.util
 import io
 import itertools
 import operator
@@ -13,7 +14,7 @@ import sysconfig
 from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from types import FunctionType, MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any
@@ -26,6 +27,7 @@ from umbel.jobs.purity import codes, is_filled, wrapped
 
 _ABSENT = object()
 _ONLY_ADDS = ("append", "extend", "add")
+_TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _GENERATORS: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
     torch.Generator: (torch.Generator.get_state, torch.Generator.set_state),
@@ -127,7 +129,10 @@ class Start:
         if tensor.is_leaf and not nn.parameter.is_lazy(tensor):
             self.tensors.append(tensor)
             saved = None if id(tensor) in self._others or tensor.layout != torch.strided else tensor.detach().clone()
-            self._steps.append(partial(_restore_tensor, tensor, tensor.requires_grad, saved))
+            hooks = {name: getattr(tensor, name) for name in _TENSOR_HOOKS}
+            unhooked = [name for name, table in hooks.items() if table is None]
+            self._steps.append(partial(_restore_tensor, tensor, tensor.requires_grad, saved, unhooked))
+            return [vars(tensor), *hooks.values()]
         return ()
 
     def _note_container(self, container: Any) -> Iterable[Any]:
@@ -149,7 +154,16 @@ class Start:
                 is_log = step.opname == "LOAD_GLOBAL" and following.argval in _ONLY_ADDS  # It is never read back.
                 if step.opname in ("LOAD_GLOBAL", "STORE_GLOBAL") and not is_log:
                     self._note_variable(function.__globals__, step.argval)
+                elif step.opname == "IMPORT_NAME":
+                    self._note_import(step.argval)
         return found
+
+    def _note_import(self, name: str) -> None:
+        """Import now a module of the user's that a function would import when it runs."""
+        with suppress(Exception):  # It may be meant for a branch that is never taken.
+            found = importlib.util.find_spec(name.partition(".")[0])
+            if found and found.has_location and not str(found.origin).startswith(_INSTALLED):
+                self._outside.append(importlib.import_module(name))
 
     def _note_variable(self, scope: dict[str, Any], name: str) -> None:
         if name in scope:
@@ -193,7 +207,9 @@ def _refill(container: Any, saved: list[Any]) -> None:
         (container.update if isinstance(container, set) else container.extend)(saved)
 
 
-def _restore_tensor(tensor: Tensor, requires_grad: bool, saved: Tensor | None) -> None:
+def _restore_tensor(tensor: Tensor, requires_grad: bool, saved: Tensor | None, unhooked: list[str]) -> None:
+    for table in filter(None, (getattr(tensor, name) for name in unhooked)):
+        table.clear()
     if not tensor.is_leaf:  # An activation was added to it in place.
         tensor.detach_()
     tensor.requires_grad, tensor.grad = requires_grad, None

@@ -47,9 +47,8 @@ class Weights:
         if not trained:
             raise InputError("it has no parameter to train")
         self._names = whole, [name for name in buffers if name not in whole], trained
-        self._frozen = {name: tensor for name, tensor in parameters.items() if not tensor.requires_grad}
-        self.magnitudes = self._magnitudes()
-        """Of each frozen parameter. They tell whether it has changed, and cost no copy."""
+        self._frozen = {name: (p, p.detach().clone()) for name, p in parameters.items() if not p.requires_grad}
+        self.frozen_magnitude = sum(_magnitude(parameter) for parameter, _ in self._frozen.values())
         self.tensors = [*parameters.values(), *buffers.values()]
         self._parts = self._sent(parameters | buffers)
         self._sizes = [[_real(tensor).numel() for tensor in part] for part in self._parts]
@@ -73,6 +72,9 @@ class Weights:
         if self._flat is not None:
             self._flat[:] = self.layout.split(state)[2]
             return
+        for parameter, built in self._frozen.values():  # Low-rank layers may merge into them for a test.
+            if not torch.equal(parameter, built):
+                parameter.detach().copy_(built)
         for tensors, sizes, values in zip(self._parts, self._sizes, self.layout.split(state), strict=True):
             for tensor, piece in zip(map(_real, tensors), torch.tensor(values).split(sizes), strict=True):
                 tensor.copy_(piece.view(tensor.shape))
@@ -102,7 +104,7 @@ class Weights:
         parameters, buffers = self._tensors()
         if changes := shape_changes(*(dict(sorted(s.items())) for s in (self._built, _shapes(parameters | buffers)))):
             raise ReshapedError(f"a model's tensors must keep their shapes while it trains, but {changes}")
-        if moved := [name for name, now in self._magnitudes(parameters).items() if now != self.magnitudes[name]]:
+        if moved := [name for name, (_, built) in self._frozen.items() if not torch.equal(parameters[name], built)]:
             raise MovedError(
                 f"the frozen parameter {moved[0]} changed in training, and frozen parameters are not sent. "
                 "Make it a buffer, or let it require a gradient from the start.",
@@ -123,10 +125,9 @@ class Weights:
     def _sent(self, tensors: dict[str, Tensor]) -> list[list[Tensor]]:
         return [[tensors[name] for name in names] for names in self._names]
 
-    def _magnitudes(self, parameters: dict[str, Tensor] | None = None) -> dict[str, float]:
-        found = (_real((parameters or self._frozen)[name]).reshape(-1).split(2**20) for name in self._frozen)
-        sums = (sum(part.double().nan_to_num(0, 0, 0).abs().sum().item() for part in parts) for parts in found)
-        return dict(zip(self._frozen, sums, strict=True))
+
+def _magnitude(tensor: Tensor) -> float:
+    return sum(part.double().nan_to_num(0, 0, 0).abs().sum().item() for part in _real(tensor).reshape(-1).split(2**20))
 
 
 def _usable(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

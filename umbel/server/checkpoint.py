@@ -12,8 +12,9 @@ import safetensors.numpy
 from umbel.arrays import Array
 from umbel.errors import InputError
 from umbel.files import write
+from umbel.inputs.code import is_reference
 from umbel.inputs.differences import differences
-from umbel.inputs.migration import is_older
+from umbel.inputs.migration import is_older, warn_of_count
 from umbel.inputs.scenario_file import stored_scenario
 from umbel.scenario import Scenario
 from umbel.state import UnsavableError, freeze, restore
@@ -83,6 +84,9 @@ class Checkpoint:
 
     def continued(self, scenario: Scenario, keys: Collection[str]) -> Scenario:
         """Return the scenario with those inherited `keys` that it leaves at their defaults."""
+        for job in (job for job in scenario.jobs if job.name in self.inherited and "cycles_per_sample" in keys):
+            if is_reference(job.model) and not job.cycles_per_sample:
+                warn_of_count(job.name)
         unset = {job.name: set(keys) - job.model_dump(exclude_defaults=True).keys() for job in scenario.jobs}
         return scenario.with_jobs(
             {name: {key: job[key] for key in unset.get(name, ())} for name, job in self.inherited.items()}

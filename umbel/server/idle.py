@@ -132,7 +132,11 @@ def _chosen(scenario: Scenario) -> dict[str, Any]:
 def _idle(scenario: Scenario, wanted: Collection[str], deployed: bool) -> dict[str, Idle]:
     """Return why each key would have no effect. Files are read only if they bear on a `wanted` key."""
     rules = [*_of_fleet(scenario, wanted), *_of_radio(scenario), *_of_plugins(scenario)]
-    rules += [([f"jobs.{job.name}.{key}" for key in keys], why) for job in scenario.jobs for keys, why in _of_job(job)]
+    rules += [
+        ([f"jobs.{job.name}.{key}" for key in keys], why)
+        for job in scenario.jobs
+        for keys, why in _of_job(job, scenario)
+    ]
     if deployed:
         dealing = re.compile(r"jobs\..*\.(partition\.\w+|train_samples|image_size|label_column)")
         why = Idle("nodes bring their own data, so it shapes only what `umbel deploy split` writes", excused=True)
@@ -151,6 +155,8 @@ def _of_radio(scenario: Scenario) -> Rules:
         yield ["radio.blocks", "radio.block_interference_w"], Idle(f"access is {radio.access}, not ofdma")
     if radio.access != "noma":
         yield ["radio.overlap"], Idle(f"access is {radio.access}, not noma")
+    if radio.sharing == "per-job" and all(job.max_devices == 1 for job in scenario.jobs):
+        yield ["radio.overlap"], Idle("each upload is alone in its band", excused=True)
     if radio.access == "ofdma" or len(scenario.jobs) == 1:
         yield ["radio.sharing"], Idle("there is one band anyway, with one job or under ofdma")
     if radio.path_loss != "exponent":
@@ -194,13 +200,29 @@ def _of_plugins(scenario: Scenario) -> Rules:
     yield [f"strategy.{key}" for key in unread], Idle(f"{strategy.name} does not use it here")
 
 
-def _of_job(job: Job) -> Rules:
+def _of_job(job: Job, scenario: Scenario) -> Rules:
     for name, table in job:
         for key, kinds in table.applies_to.items() if isinstance(table, Table) else ():
             if (kind := getattr(table, "kind", "")) not in kinds:
                 yield [f"{name}.{key}"], Idle(f"it belongs to {' and '.join(kinds)}, not {kind}")
+    if job.layout == "ids":
+        yield ["standardise"], Idle("ids are never scaled")
+    yield from ((keys, Idle(reason, excused=True)) for keys, reason in _out_of_reach(job, scenario))
     source = Path(job.dataset or "")
     if not (job.hub or (source.is_absolute() and not source.is_file() and ":" not in source.name)):
         yield ["image_size"], Idle("only a folder of images or a hub source is scaled")
     if source.suffix.lower() not in (".csv", ".tsv"):
         yield ["label_column"], Idle("the data is no .csv or .tsv table")
+
+
+def _out_of_reach(job: Job, scenario: Scenario) -> Iterator[tuple[list[str], str]]:
+    """Yield the keys that would act in a longer or larger run."""
+    if job.schedule.kind == "step" and job.schedule.rounds >= scenario.max_rounds:
+        yield ["schedule.factor"], "the first step comes after max_rounds"
+    if job.aggregator.trim * job.max_devices < 1:
+        yield ["aggregator.trim"], "it trims less than one of max_devices updates"
+    if scenario.devices.count == 1:
+        yield ["partition.noise", "partition.beta"], "there is only one device"
+    sets_no_work = scenario.strategy.name in registry.built_in("strategy") and scenario.strategy.name != "paced"
+    if job.batch_size == "full" and job.local_epochs == 1 and sets_no_work:
+        yield ["aggregator.mu", "optimiser.momentum"], "each task takes a single step"

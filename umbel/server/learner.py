@@ -113,7 +113,7 @@ class Learner:
         return self._score(self._holdout).accuracy if len(self._holdout) else None
 
     def save(self, file: Path) -> None:
-        tensors = self._network.do(lambda _: self._network.weights.state_dict(), self.state, 0, Mode.TEST)
+        tensors = self._network.do(lambda _: self._network.weights.state_dict(), self.state, 0, Mode.TRAIN)
         write(file, safetensors.torch.save(tensors))
 
     def get_state(self) -> dict[str, Any]:
