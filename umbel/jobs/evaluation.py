@@ -1,7 +1,7 @@
 """Testing a model on the server."""
 
 import math
-from concurrent.futures import Executor
+from concurrent.futures import Executor, wait
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -48,9 +48,11 @@ def evaluate(network: Network, state: Array, samples: Samples, which: Array, poo
             lambda path: _test(network, path, samples, parts, pool), state, seed, Mode.TEST, set(map(len, parts))
         )
 
-    if pool and network.model_only_computes and network.loss_only_computes and network.hardware.type == "cpu":
-        with suppress(_SharedError):
+    if pool and network.shares_batches:
+        try:
             return test(pool)
+        except _SharedError:
+            network.shares_batches = False
     return test(None)
 
 
@@ -64,11 +66,11 @@ def _test(network: Network, path: Path, samples: Samples, parts: list[Array], po
 
     if pool:
         traces = _traces(network, path)
-        batches = [judge(parts[0])]
-        if _traces(network, path) == traces:
-            batches += pool.map(judge, parts[1:])
+        futures = [pool.submit(judge, part) for part in parts]
+        wait(futures)
         if _traces(network, path) != traces:
             raise _SharedError
+        batches = [future.result() for future in futures]
     else:
         batches = list(map(judge, parts))
     right, counted = map(sum, zip(*(batch.hits for batch in batches), strict=True))

@@ -60,6 +60,8 @@ class Network:
         self.initial = self.weights.state()
         self.loss_only_computes = job.loss in LOSSES or only_computes(self.given_loss)
         self.model_only_computes = only_computes(self.model)
+        self.shares_batches = self.model_only_computes and self.loss_only_computes and self.hardware.type == "cpu"
+        """Whether threads may test at once, until they are seen to disturb one another."""
         self._inert = all(map(only_computes, filter(None, [*self.augmentations, self.metric])))
         self.shortcuts = Shortcuts()
         if spec.frozen_magnitude is not None and not self.has_frozen(spec.frozen_magnitude):
