@@ -19,7 +19,6 @@ BATCH_VALUES = 400_000
 """Batches have a fixed size, so the result does not depend on how many threads share them."""
 BATCH_SCORES = 2**24
 WHOLE_SCORES = 2**26
-LARGE_PARAMETERS = 10**7
 
 Scores = tuple[float | None, float, float]
 """The accuracy (None without labels), the loss, and the job's own metric."""
@@ -125,5 +124,5 @@ def _batch_size(network: Network) -> int:
     size = min(size, max(BATCH_SCORES // _scores_per_sample(network), 1))
     if (network.shortcuts.chain or (written and written.take_over)) and size > 32:
         # The compiled loops are fastest on whole vectors. Deep models need the memory.
-        return 32 if network.weights.layout.parameters > LARGE_PARAMETERS else size - size % 32
+        return 32 if network.is_large else size - size % 32
     return size * (8 if network.hardware.type == "cuda" else 1)

@@ -24,6 +24,8 @@ from umbel.jobs.weights import Weights
 from umbel.machine import keep_freed_memory
 from umbel.scenario import Job, Scenario
 
+LARGE_PARAMETERS = 10**7
+
 Result = TypeVar("Result")
 
 
@@ -75,6 +77,10 @@ class Network:
         if form := self.spec.loss_form:
             return lambda outputs, targets: self.given_loss(outputs, form.of(targets))
         return partial(self.given_loss, spec=self.spec)
+
+    @property
+    def is_large(self) -> bool:
+        return self.weights.layout.parameters > LARGE_PARAMETERS
 
     @property
     def is_built_once(self) -> bool:

@@ -13,13 +13,13 @@ from umbel.arrays import Array
 from umbel.jobs.feeding import arranged
 from umbel.jobs.network import Network
 from umbel.jobs.paths import Mode, Path
+from umbel.jobs.shortcuts import usual_batch
 from umbel.scenario import Job
 
 SLAB_VALUES = 400_000
 """Inputs are scaled in slabs of about this many values, which stay in the processor's cache."""
-PROBE_BATCH = 32
-"""Or the job's own if that is smaller, so that a probe needs no more memory than training."""
-CHAIN_PROBE_BATCH = 512
+PROBE_BATCH, LARGE_PROBE_BATCH, CHAIN_PROBE_BATCH = 32, 8, 512
+"""A probe needs no more memory than training, though it also holds a sum of gradients. A chain cuts its own batches."""
 _SINGLE = torch.float32
 
 Fetch = Callable[[Array], tuple[Tensor, Tensor]]
@@ -69,7 +69,7 @@ def train(
 
 def probe(network: Network, state: Array, fetch: Fetch, held: int, rng: np.random.Generator) -> tuple[float, float]:
     """Return the norm of the mean gradient, and the mean loss, with dropout off."""
-    size = PROBE_BATCH if network.job.batch_size == "full" else min(network.job.batch_size, PROBE_BATCH)
+    size = min(usual_batch(network.job), LARGE_PROBE_BATCH if network.is_large else PROBE_BATCH)
     size = CHAIN_PROBE_BATCH if network.shortcuts.chain else size
     plan = [np.arange(start, min(start + size, held)) for start in range(0, held, size)]
 
