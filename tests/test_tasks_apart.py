@@ -94,6 +94,15 @@ def penalty(outputs, targets):
     return functional.cross_entropy(outputs, targets) + latest.head.weight.square().sum()
 
 
+torch.manual_seed(0)
+BODY = nn.Linear(2000, 8)
+CENTRES = nn.Linear(2, 2)
+
+
+def on_a_global_body():
+    return nn.Sequential(BODY, nn.Linear(8, 2))
+
+
 class FrozenByNumpy(Noisy):
     def __init__(self, draw=np.random.normal):
         super().__init__()
@@ -146,6 +155,18 @@ def test_workers_never_change_a_result(run, scenario):
     assert one.rounds["loss"].tolist() == two.rounds["loss"].tolist() and set(one.tasks["status"]) == {"ok"}
     for file in ("tasks.csv", *(f"models/{name}.safetensors" for name in jobs)):
         assert (one.path / file).read_bytes() == (two.path / file).read_bytes(), file
+
+
+def test_layers_that_outlive_their_builder_are_not_trained_in_place(run, scenario):
+    first, second = (run(scenario=scenario(a={"model": "models.py:on_a_global_body"})) for _ in range(2))
+    saved = [load_file(result.path / "models/a.safetensors")["0.weight"] for result in (first, second)]
+    body = find(first.scenario.jobs[0].model).__globals__["BODY"]
+    assert (saved[0] == saved[1]).all() and (saved[0] != body.weight.detach().numpy()).any()
+
+
+def test_a_loss_with_parameters_of_its_own_is_refused(run, scenario):
+    with pytest.raises(umbel.InputError, match="Move them into the model"):
+        run(scenario=scenario(a={"model": "models.py:Noisy", "loss": "models.py:CENTRES"}))
 
 
 def test_a_test_leaves_no_mark_on_the_saved_model(run, scenario):

@@ -68,6 +68,8 @@ class Spec(BaseModel, frozen=True):
     """Where an output's shape leaves it open, whether the classes follow the positions."""
     probabilities: bool = False
     """Whether a single score is a probability, and not a logit."""
+    shared: bool | None = None
+    """Whether the model's builder gives the same layers at each call. None until that is known."""
     lazy: bool = False
     """Whether the model makes tensors in its first pass."""
     moving: tuple[str, ...] = ()

@@ -1,7 +1,8 @@
 """A job's model on one host, and the one way in which anything is done with it."""
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -49,15 +50,23 @@ def named_function(name: str, known: Mapping[str, Any], key: str) -> Any:
     return found() if isinstance(found, type) else found
 
 
+def _changing(model: nn.Module) -> set[int]:
+    return {id(tensor) for tensor in (*model.buffers(), *(p for p in model.parameters() if p.requires_grad))}
+
+
 class Network:
     """`tests` is for the server, which alone has the job's metric."""
 
     def __init__(self, job: Job, spec: Spec, scenario: Scenario, tests: bool = False) -> None:
         self.job, self.spec, self.seed, self.hardware = job, spec, scenario.seed, choose_hardware(scenario)
         self.feeder = Feeder(spec, self.hardware)
-        self.given_loss = named_function(job.loss, LOSSES, "loss")
-        self.augmentations = [named_function(name, AUGMENTATIONS, "augment") for name in job.augment]
-        self.metric: Any = named_function(job.metric, dict.fromkeys(("accuracy", "loss")), "metric") if tests else None
+        with self._seeded():
+            self.given_loss = named_function(job.loss, LOSSES, "loss")
+            self.augmentations = [named_function(name, AUGMENTATIONS, "augment") for name in job.augment]
+            metrics = dict.fromkeys(("accuracy", "loss"))
+            self.metric: Any = named_function(job.metric, metrics, "metric") if tests else None
+        if isinstance(self.given_loss, nn.Module) and any(p.requires_grad for p in self.given_loss.parameters()):
+            raise InputError(f"{job.loss} has parameters, but only the model's are trained. Move them into the model.")
         self._build()
         self.initial = self.weights.state()
         self.loss_only_computes = job.loss in LOSSES or only_computes(self.given_loss)
@@ -94,15 +103,28 @@ class Network:
         """Return a number for each tensor that the model holds, which rises when the tensor is written."""
         return [tensor._version for tensor in self._start.tensors]
 
+    @contextmanager
+    def _seeded(self) -> Iterator[None]:
+        with (
+            torch.random.fork_rng(devices=[]),
+            seeded(int(stream(self.seed, "weights", self.job.name).integers(2**63))),
+        ):
+            yield
+
     def _build(self) -> None:
-        job, spec = self.job, self.spec
-        with torch.random.fork_rng(devices=[]), seeded(int(stream(self.seed, "weights", job.name).integers(2**63))):
-            self.model = build_model(job.model, spec.shape, spec.outputs).to(self.hardware)
+        """A builder may hand out layers that outlive it, as a second call shows. Their weights are put back too."""
+        spec, build = self.spec, partial(build_model, self.job.model, self.spec.shape, self.spec.outputs)
+        with self._seeded():
+            earlier = build() if spec.shared is None and is_reference(self.job.model) else nn.Module()
+        with self._seeded():
+            self.model = build().to(self.hardware)
+            self.spec = spec.but(shared=spec.shared or not _changing(earlier).isdisjoint(_changing(self.model)))
             self.parameter_dtypes = [p.dtype for p in self.model.parameters() if p.is_floating_point()]
             self._materialise()
         self.model.train()  # It may freeze layers.
         self.weights = Weights(self.model, spec.moving)
-        self._start = Start(self.model, [self.given_loss, *self.augmentations, self.metric], self.weights.tensors)
+        functions = [self.given_loss, *self.augmentations, self.metric]
+        self._start = Start(self.model, functions, () if self.spec.shared else self.weights.tensors)
 
     def _materialise(self) -> None:
         """Give lazy layers their first pass, or a second if they run only in training. Buffers learn nothing by it."""

@@ -31,7 +31,9 @@ _FIXED: dict[str, layers.Layer] = {
 
 def compile_network(network: Network, samples: int) -> Chain | None:
     """Return the chain of the steps that a model trains by on batches of `samples`, if they are all plain."""
-    plain = network.loss_only_computes and network.is_built_once and not network.spec.label_shape
+    plain = (
+        network.loss_only_computes and network.is_built_once and not (network.spec.label_shape or network.spec.shared)
+    )
     if not plain or any(type(module).train is not nn.Module.train for module in network.model.modules()):
         return None
     if not (steps := _steps(network, Mode.TRAIN, samples)):
