@@ -1,10 +1,13 @@
 """Counted cycles, against figures worked out by hand. A product costs two operations per term."""
 
+import gc
+
 import numpy as np
 import pytest
 import torch
 import torchvision
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -15,6 +18,7 @@ STEPS, WIDTH, CLASSES = 10, 8, 4
 HEAD = 2 * WIDTH * CLASSES
 PROJECTION, ATTENTION = 2 * STEPS * WIDTH * WIDTH, 2 * 2 * STEPS * STEPS * WIDTH
 ENCODER = 4 * PROJECTION + ATTENTION + 2 * 2 * STEPS * WIDTH * 32
+ACTIVATIONS = []
 built = None
 
 
@@ -144,3 +148,18 @@ def test_a_model_that_trains_whole_costs_three_forward_passes(cli, model):
     job = f"jobs=[{{name='a', dataset='digits', model='{model}', target_accuracy=1.0, test_samples=8}}]"
     status, printed = cli("check", "--set", job)
     assert status == 0 and f" {3 * counter.get_total_flops():,}\n" in printed
+
+
+def remembered(body, x):
+    hidden = body(x).tanh()
+    ACTIVATIONS.append(StorageWeakRef(hidden.untyped_storage()))
+    return hidden
+
+
+def test_counting_keeps_no_activation_alive(run, monkeypatch):
+    gc.disable()
+    try:
+        counted(run, monkeypatch, lambda: Net(linear(), remembered))
+        assert ACTIVATIONS and all(reference.expired() for reference in ACTIVATIONS)
+    finally:
+        gc.enable()

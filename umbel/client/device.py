@@ -28,6 +28,7 @@ class Devices:
         self._setup, self._shards, job = setup, shards, setup.scenario.job(name)
         self._network = network = Network(job, setup.specs[name], setup.scenario)
         network.find_shortcuts(setup.scenario.threads)
+        network.drop_initial()
         self._codec = Codec(job.upload, network.weights.layout)
         self._resident: Tensor | None = None
         on_gpu = network.hardware.type == "cuda"

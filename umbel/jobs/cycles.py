@@ -85,6 +85,7 @@ class _Counter(TorchDispatchMode):
         for output, operations in self._owed:
             if output.requires_grad:
                 output.register_hook(self._charger(operations))
+        self._from_input, self._owed = {}, []  # The hooks point back here, and would keep every activation alive.
 
     def _charger(self, operations: float) -> Callable[[Tensor], None]:
         def charge(_: Tensor) -> None:

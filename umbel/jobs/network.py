@@ -145,6 +145,13 @@ class Network:
         """Look for faster ways to the same result, on this host."""
         self.shortcuts = Shortcuts.find(self, threads)
 
+    def drop_initial(self) -> Array:
+        """Hand over the initial state once the trials are done. Only a chain has more, and its state is small."""
+        initial = self.initial
+        if not self.shortcuts.chain:
+            del self.initial
+        return initial
+
     def do(
         self, work: Callable[[Path], Result], state: Array, seed: int, mode: Mode, sizes: Collection[int] = ()
     ) -> Result:

@@ -76,8 +76,10 @@ class Weights:
             if not torch.equal(parameter, built):
                 parameter.detach().copy_(built)
         for tensors, sizes, values in zip(self._parts, self._sizes, self.layout.split(state), strict=True):
-            for tensor, piece in zip(map(_real, tensors), torch.tensor(values).split(sizes), strict=True):
-                tensor.copy_(piece.view(tensor.shape))
+            for tensor, piece in zip(
+                map(_real, tensors), np.split(values, np.cumsum(sizes, dtype=int))[:-1], strict=True
+            ):
+                tensor.copy_(torch.tensor(piece).view(tensor.shape))
 
     def state(self, less: Array | None = None) -> Array:
         """Return the state as flat bytes, or its change from the state `less`."""

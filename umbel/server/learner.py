@@ -55,7 +55,7 @@ class Learner:
                 raise
             except Exception as error:
                 raise InputError(f"it fails on inputs of shape {self._test.shape}:\n{explain(error)}") from error
-        self.job, self.spec, self.state = job, self._network.spec, self._network.initial
+        self.job, self.spec, self.state = job, self._network.spec, self._network.drop_initial()
         self.codec = Codec(job.upload, self._network.weights.layout)
         self._aggregation = Aggregation(job.aggregator, self.codec.layout)
         self.memory_round = np.zeros(scenario.devices.count, dtype=int)
