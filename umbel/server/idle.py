@@ -13,6 +13,7 @@ from umbel.errors import InputError
 from umbel.inputs.fleet_file import load_fleet, load_trace, read_fleet_rows
 from umbel.inputs.migration import is_from_a_run, is_older, jobs_of
 from umbel.inputs.scenario_file import Source, completed, label, read_source, revised
+from umbel.jobs.sources import TABLES
 from umbel.scenario import Job, Limits, Scenario, Table
 from umbel.strategies import registry
 
@@ -211,7 +212,7 @@ def _of_job(job: Job, scenario: Scenario) -> Rules:
     source = Path(job.dataset or "")
     if not (job.hub or (source.is_absolute() and not source.is_file() and ":" not in source.name)):
         yield ["image_size"], Idle("only a folder of images or a hub source is scaled")
-    if source.suffix.lower() not in (".csv", ".tsv"):
+    if source.suffix.lower() not in TABLES:
         yield ["label_column"], Idle("the data is no .csv or .tsv table")
 
 
